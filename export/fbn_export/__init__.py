@@ -1,0 +1,1 @@
+"""From a checkpoint or a timm backbone to a bundle and an engine."""

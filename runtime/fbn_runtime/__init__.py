@@ -1,0 +1,1 @@
+"""The device runtime. Never imports torch."""

@@ -1,0 +1,83 @@
+"""What every command shares: one-line errors, notices and progress on standard error."""
+
+import logging
+import sys
+from collections.abc import Iterable
+from typing import Any, Protocol, TypeVar
+
+import click
+
+from fbn_runtime.errors import FbnError
+
+T = TypeVar("T")
+
+# Import names of optional dependencies, and the extra that installs each.
+EXTRAS = {
+    "cuda": "engine",
+    "cv2": "bench",
+    "matplotlib": "plot",
+    "onnx": "engine",
+    "onnxruntime": "cpu",
+    "onnxscript": "train",
+    "safetensors": "train",
+    "timm": "train",
+    "tomli": "train",
+    "torch": "train",
+    "torchvision": "train",
+}
+
+
+class Progress(Protocol):
+    """Wraps a loop to show how far it is. The library takes one of these and never prints."""
+
+    def __call__(self, items: Iterable[T], what: str, total: int | None = None) -> Iterable[T]: ...
+
+
+def quietly(items: Iterable[T], what: str, total: int | None = None) -> Iterable[T]:
+    return items
+
+
+def progress_bar(items: Iterable[T], what: str, total: int | None = None) -> Iterable[T]:
+    """A bar on standard error, if that is a terminal."""
+    if not sys.stderr.isatty():
+        return items
+    from tqdm import tqdm
+
+    return tqdm(items, desc=what, total=total, leave=False, delay=0.5)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(self.format(record), err=True)
+
+
+_NOTICES = _Notices()
+
+
+class Command(click.Command):
+    """Prints the `fbn` logger's notices, and turns failures that the user can mend into one line."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logger = logging.getLogger("fbn")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(_NOTICES)
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except FbnError as error:
+            raise click.ClickException(" ".join(str(error).splitlines())) from error
+        except OSError as error:
+            message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+            raise click.ClickException(message) from error
+        except ModuleNotFoundError as error:
+            package = (error.name or "").partition(".")[0]
+            if package not in EXTRAS:
+                raise
+            raise click.ClickException(
+                f"This needs {package}. In the fbn checkout, run: pip install '.[{EXTRAS[package]}]'"
+            ) from error
+
+
+class Group(click.Group):
+    command_class = Command

@@ -1,0 +1,1 @@
+"""Filter-bank layers, networks and their training."""
