@@ -1,0 +1,57 @@
+"""What runs a bundle's graph. Each heavy dependency sits behind `open_backend`."""
+
+import logging
+from typing import TYPE_CHECKING, Protocol
+
+from fbn_runtime.errors import FbnError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from fbn_runtime.bundle import Bundle
+
+BACKENDS = ("tensorrt", "cuda", "cpu")  # fastest first
+
+
+class Backend(Protocol):
+    name: str
+    batch: int  # how many images it likes at once
+
+    def embed(self, pixels: "np.ndarray") -> "np.ndarray":
+        """`uint8` (N, size, size, 3) to unit-length `float32` (N, D), for any N ≥ 1, from any thread."""
+        ...
+
+
+def open_backend(name: str, bundle: "Bundle") -> Backend:
+    """The named backend; or for "auto", the fastest that works, with one notice of those passed over."""
+    if name in BACKENDS:
+        return _open(name, bundle)
+    if name != "auto":
+        raise FbnError(f"There is no backend {name!r}; expected auto, {', '.join(BACKENDS)}.")
+    reasons = []
+    for candidate in BACKENDS:
+        try:
+            backend = _open(candidate, bundle)
+        except FbnError as error:
+            reasons.append(f"{candidate}: {error}")
+            continue
+        if reasons:
+            logging.getLogger("fbn").warning(
+                "Using the %s backend. Passed over %s", candidate, " ".join(reasons)
+            )
+        return backend
+    raise FbnError(f"No backend can run the model. {' '.join(reasons)}")
+
+
+def _open(name: str, bundle: "Bundle") -> Backend:
+    if name == "tensorrt":
+        from fbn_runtime.backends.tensorrt import TensorRTBackend
+
+        return TensorRTBackend(bundle)
+
+    from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
+
+    backend = OnnxRuntimeBackend(bundle.graph, name)
+    if name == "cuda":  # the CPU is what export itself checked the probes on
+        bundle.check(backend.embed, bundle.precision)
+    return backend

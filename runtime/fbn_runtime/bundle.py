@@ -1,0 +1,147 @@
+"""The bundle: an immutable zip with the graph, its preprocessing, probes and base-class statistics."""
+
+import hashlib
+import io
+import json
+import os
+import zipfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import IO
+
+import numpy as np
+
+from fbn_plugins.files import atomic_write
+from fbn_runtime.base import BaseStatistics
+from fbn_runtime.errors import FbnError, check_version
+from fbn_runtime.preprocessing import Preprocessing
+
+FORMAT = 1
+MAX_UNPACKED_BYTES = 2 * 2**30  # also the most that one ONNX file can hold
+# The largest distance allowed between a unit-length embedding and the expected one.
+TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2, "int8": 0.3}
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """`graph` is an ONNX model from `images`, `uint8` (N, size, size, 3), to `embeddings`, `float32` (N, D).
+
+    It must map `probe_pixels` to `probe_embeddings`. `source` says where it came from.
+    """
+
+    graph: bytes = field(repr=False)
+    preprocessing: Preprocessing
+    precision: str
+    source: str
+    probe_pixels: np.ndarray = field(repr=False)
+    probe_embeddings: np.ndarray = field(repr=False)
+    base: BaseStatistics | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        count, size = len(self.probe_embeddings), self.preprocessing.size
+        if self.precision not in TOLERANCE:
+            raise ValueError(f"the precision {self.precision!r} is unknown")
+        if not count or self.probe_embeddings.ndim != 2 or self.probe_pixels.shape != (count, size, size, 3):
+            raise ValueError("the probes do not fit the preprocessing")
+        if self.base and self.base.width != self.width:
+            raise ValueError("the base statistics do not fit the embeddings")
+
+    @property
+    def width(self) -> int:
+        """D, the length of an embedding."""
+        return self.probe_embeddings.shape[1]
+
+    @cached_property
+    def model_id(self) -> str:
+        """A hash of all that decides an embedding: the graph and the preprocessing."""
+        digest = hashlib.sha256(self.graph)
+        digest.update(f"{self.preprocessing.size} {self.preprocessing.interpolation}".encode())
+        return digest.hexdigest()[:32]
+
+    def check(self, embed: Callable[[np.ndarray], np.ndarray], precision: str) -> float:
+        """Run the probes through `embed`, and return the largest relative error if `precision` allows it."""
+        error = float(np.linalg.norm(embed(self.probe_pixels) - self.probe_embeddings, axis=1).max())
+        if not error <= TOLERANCE[precision]:
+            raise FbnError(
+                f"The model's probes came out wrong by {error:.2g}; "
+                f"{precision.upper()} allows {TOLERANCE[precision]:g}."
+            )
+        return error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        manifest = {
+            "format": FORMAT,
+            "source": self.source,
+            "precision": self.precision,
+            "preprocessing": asdict(self.preprocessing),
+            "base_classes": list(self.base.names) if self.base else [],
+        }
+        arrays = {"probes/pixels": self.probe_pixels, "probes/embeddings": self.probe_embeddings}
+        if self.base:
+            arrays |= {f"base/{name}": array for name, array in self.base.arrays().items()}
+        members = {"manifest.json": json.dumps(manifest, indent=2).encode(), "model.onnx": self.graph}
+        for name, array in arrays.items():
+            np.save(buffer := io.BytesIO(), array, allow_pickle=False)
+            members[f"{name}.npy"] = buffer.getvalue()
+        if sum(map(len, members.values())) > MAX_UNPACKED_BYTES:
+            raise FbnError(f"The model is larger than a bundle's limit of {MAX_UNPACKED_BYTES >> 30} GiB.")
+        # Stored, since weights barely compress and inflating them would slow every start.
+        with atomic_write(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, content in members.items():
+                archive.writestr(
+                    zipfile.ZipInfo(name), content
+                )  # a fixed date: equal bundles are equal files
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Bundle":
+        path = Path(path)
+        if not path.is_file():
+            raise FbnError(f"There is no bundle at {path}. Make one with fbn-export, or give its path.")
+        with path.open("rb") as file:
+            try:
+                return cls._read(path, file)
+            except FbnError:
+                raise
+            except Exception as error:  # zipfile, zlib, json and NumPy each have their own
+                raise FbnError(
+                    f"{path} is damaged, or is no bundle ({error}). Copy it again, or make one with fbn-export."
+                ) from error
+
+    @classmethod
+    def _read(cls, path: Path, file: IO[bytes]) -> "Bundle":
+        with zipfile.ZipFile(file) as archive:
+            _check_members(path, archive.infolist())
+            manifest = json.loads(archive.read("manifest.json"))
+            check_version(path, "bundle", manifest["format"], FORMAT)
+            arrays = {
+                name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
+                for name in archive.namelist()
+                if name.endswith(".npy")
+            }
+            base = {
+                name.removeprefix("base/"): array
+                for name, array in arrays.items()
+                if name.startswith("base/")
+            }
+            names = manifest["base_classes"]
+            return cls(
+                graph=archive.read("model.onnx"),
+                preprocessing=Preprocessing(**manifest["preprocessing"]),
+                precision=manifest["precision"],
+                source=manifest["source"],
+                probe_pixels=arrays["probes/pixels"],
+                probe_embeddings=arrays["probes/embeddings"],
+                base=BaseStatistics.from_arrays(names, base) if names else None,
+            )
+
+
+def _check_members(path: Path, members: list[zipfile.ZipInfo]) -> None:
+    """Refuse, from the index alone, what would be unsafe to unpack."""
+    if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
+        raise FbnError(f"{path} unpacks past a bundle's limit of {MAX_UNPACKED_BYTES >> 30} GiB.")
+    for member in members:
+        name = PureWindowsPath(member.filename)  # knows both kinds of slash, and drives
+        if name.anchor or ".." in name.parts:
+            raise FbnError(f"{path} holds {member.filename!r}, which would unpack outside its folder.")

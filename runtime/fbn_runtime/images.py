@@ -1,0 +1,172 @@
+"""The one image reader: any photo, as an upright 8-bit RGB picture.
+
+Pillow decodes. The code here covers what its defaults get wrong for us: orientation, deep pixels,
+transparency, and decoding a large JPEG at full size.
+"""
+
+import io
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from fbn_runtime.errors import ImageError
+
+ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+
+MAX_PIXELS = 250_000_000
+# Pillow warns above its setting and refuses above twice that. Its default refuses a 200-megapixel phone photo.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+# Not all that Pillow knows: some of its formats start other programs.
+FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"]
+try:
+    from pi_heif import register_heif_opener
+except ImportError:  # no wheel for this platform; `fbn-edge doctor` says so
+    pass
+else:
+    register_heif_opener(thumbnails=False)
+    FORMATS.append("HEIF")
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Crop(NamedTuple):
+    """A region in pixels of the upright photo. `right` and `bottom` are just outside it."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+def path_of(source: ImageSource) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def read_image(source: ImageSource, at_least: int | None = None, crop: Crop | None = None) -> Image.Image:
+    """The picture that a viewer shows, or its first frame; transparent pixels are white.
+
+    With `at_least`, a JPEG is decoded at the smallest scale that leaves that many pixels on each side.
+    An `ImageError` gives the cause without the file's name, which the caller has.
+    """
+    try:
+        if isinstance(source, np.ndarray):
+            return _develop(_from_array(source), None, crop)
+        if isinstance(source, Image.Image):
+            return _develop(source, None, crop)  # scaled decoding would change the caller's image
+        if isinstance(source, bytes):
+            return _develop(_open(io.BytesIO(source)), at_least, crop)
+        if isinstance(source, str | os.PathLike):
+            with Path(source).open("rb") as file:
+                return _develop(_open(file), at_least, crop)
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"is larger than the limit of {MAX_PIXELS // 10**6} megapixels") from error
+    except ImageError:
+        raise
+    except Exception as error:  # each decoder has exceptions of its own for a damaged file
+        if isinstance(error, OSError) and error.filename:
+            raise ImageError(f"cannot be opened ({error.strerror})") from error
+        raise ImageError(f"is cut short or damaged ({str(error).strip()})") from error
+    raise ImageError(f"is a {type(source).__name__}; expected a path, bytes, a Pillow image or an array")
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    try:
+        return Image.open(file, formats=FORMATS)
+    except UnidentifiedImageError as error:
+        file.seek(0)
+        start = file.read(4)
+        if not start:
+            raise ImageError("is empty") from error
+        if start in (b"II*\0", b"MM\0*"):
+            raise ImageError(
+                "is a TIFF that is cut short, or has float or 32-bit colour channels; save it with 8 or 16 bits"
+            ) from error
+        raise ImageError("is not an image in a known format, or is cut short") from error
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.dtype != np.uint8 or not array.size or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+        raise ImageError(
+            f"is a {array.dtype} array of shape {array.shape}; expected uint8 in RGB order, "
+            "shaped (height, width, 3), (height, width, 4) or (height, width)"
+        )
+    return Image.fromarray(np.ascontiguousarray(array))
+
+
+def _develop(image: Image.Image, at_least: int | None, crop: Crop | None) -> Image.Image:
+    """Decode, then make RGB, upright and cropped."""
+    shrink = 1.0
+    if at_least and image.format in ("JPEG", "MPO"):
+        side = min(crop.right - crop.left, crop.bottom - crop.top) if crop else min(image.size)
+        factor, width = max(side // at_least, 1), image.width
+        if drafted := image.draft(None, (max(width // factor, 1), max(image.height // factor, 1))):
+            shrink = width / drafted[1][2]
+
+    deep = isinstance(image, ImageFile.ImageFile) and bool(re.search(";16[BLN]", str(image.tile[:1])))
+    image.load()
+    if not image.width or not image.height:
+        raise ImageError("is empty")
+    turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    image = _to_rgb(image, deep)
+    if turn is not None:
+        image = image.transpose(turn)
+    return _cut(image, crop, shrink) if crop else image
+
+
+def _cut(image: Image.Image, crop: Crop, shrink: float) -> Image.Image:
+    left, top, right, bottom = (round(edge / shrink) for edge in crop)
+    if not (0 <= left < right <= image.width and 0 <= top < bottom <= image.height):
+        size = f"{image.width * shrink:.0f}×{image.height * shrink:.0f}"
+        raise ImageError(f"is {size} pixels, which does not hold the crop {','.join(map(str, crop))}")
+    return image.crop((left, top, right, bottom))
+
+
+def _to_rgb(image: Image.Image, deep: bool) -> Image.Image:
+    """`deep` says that the file had 16 bits a channel. Of colour channels, Pillow keeps the high byte."""
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    elif deep and np.asarray(image)[..., :3].max() < 16:
+        raise ImageError(
+            "has 12-bit data in 16-bit colour channels, which shows as black; scale it to 16 bits"
+        )
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey pixels. Files do not say which value is white, so the brightest pixel decides."""
+    values = np.asarray(image)
+    hidden = values == image.info.get("transparency", np.nan)
+    low, high = values.min(), values.max(where=~hidden, initial=0)
+    if image.mode == "F":
+        expected = "0 to 1, or 0 to 255"
+        white = 1 if high <= 1.01 else 255 if 16 <= high <= 256 else None
+    else:
+        expected = "0 to 65535"
+        white = next((white for white in (255, 4095, 65535) if high <= white), None)
+    if white is None or not low >= -0.01 * white:
+        kind = "float" if image.mode == "F" else "integer"
+        raise ImageError(f"has {kind} pixels from {low:g} to {high:g}; expected {expected}")
+    scaled = np.rint(values * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
+    scaled[hidden] = 255
+    return Image.fromarray(scaled)

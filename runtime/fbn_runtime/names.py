@@ -1,0 +1,25 @@
+"""Class names: their one spelling and their one order."""
+
+import re
+import unicodedata
+
+from fbn_runtime.errors import FbnError
+
+
+def class_name(text: str) -> str:
+    """The name as it is stored: composed Unicode (NFC), with no space around it."""
+    if not isinstance(text, str):
+        raise FbnError(f"A class name is text, but {text!r} is of type {type(text).__name__}.")
+    name = unicodedata.normalize("NFC", text).strip()
+    if not name or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in name):
+        raise FbnError(
+            f"{text!r} cannot name a class; expected some Unicode text with no control characters."
+        )
+    return name
+
+
+def natural_order(name: str) -> str:
+    """A sort key that gives 1, 2, 10, apple, Zebra on every system and in every locale."""
+    folded = unicodedata.normalize("NFC", name).casefold()
+    # A number sorts by its length first. One string is much smaller than a tuple of parts.
+    return re.sub(r"0*([0-9]+)", lambda number: f"0{len(number[1]):03}{number[1]}", folded) + "\0" + name

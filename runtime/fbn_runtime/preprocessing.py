@@ -1,0 +1,83 @@
+"""From images to a network's input, the same way in training, in export and on the device."""
+
+import itertools
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+
+from fbn_runtime.console import Progress, quietly
+from fbn_runtime.errors import FbnError, ImageError
+from fbn_runtime.images import Crop, ImageSource, path_of, read_image
+
+S = TypeVar("S", bound=ImageSource)
+T = TypeVar("T")
+
+INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
+MAX_SIZE = 2048
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The whole frame is stretched to `size` × `size`, with antialiasing. The network normalises."""
+
+    size: int
+    interpolation: str = "bicubic"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.size, int) or not 1 <= self.size <= MAX_SIZE:
+            raise FbnError(f"The input size is {self.size!r}; expected 1 to {MAX_SIZE} pixels.")
+        if self.interpolation not in INTERPOLATIONS:
+            raise FbnError(f"The interpolation is {self.interpolation!r}; expected one of {INTERPOLATIONS}.")
+
+    def pixels(self, source: ImageSource, crop: Crop | None = None) -> np.ndarray:
+        """`uint8` (size, size, 3)."""
+        image = read_image(source, self.size, crop)
+        resample = Image.Resampling[self.interpolation.upper()]
+        return np.asarray(image.resize((self.size, self.size), resample, reducing_gap=2.0))
+
+    def read_all(self, sources: Sequence[S], progress: Progress = quietly) -> tuple[np.ndarray, list[S]]:
+        """`uint8` (N, size, size, 3), and the N sources that could be read. The others are named in the log."""
+        pixels = np.empty((len(sources), self.size, self.size, 3), np.uint8)
+        readable: list[S] = []
+        for source, result in progress(read_ahead(self.pixels, sources), "Reading", len(sources)):
+            if isinstance(result, ImageError):
+                logging.getLogger("fbn").warning("Skipped %s: it %s.", path_of(source) or "an image", result)
+            else:
+                pixels[len(readable)] = result
+                readable.append(source)
+        return pixels[: len(readable)], readable
+
+
+def read_ahead(read: Callable[[S], T], sources: Iterable[S]) -> Iterator[tuple[S, T | ImageError]]:
+    """Each source with what `read` made of it, in order. Threads keep a bounded number ready."""
+
+    def attempt(source: S) -> tuple[S, T | ImageError]:
+        try:
+            return source, read(source)
+        except ImageError as error:
+            return source, error
+
+    sources = iter(sources)
+    first = list(itertools.islice(sources, 2))
+    if len(first) < 2:  # one image is quicker without threads
+        yield from map(attempt, first)
+        return
+    threads = min(os.cpu_count() or 1, 8)
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[tuple[S, T | ImageError]]] = deque()
+    try:
+        for source in itertools.chain(first, sources):
+            pending.append(pool.submit(attempt, source))
+            if len(pending) > 8 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
