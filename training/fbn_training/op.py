@@ -1,0 +1,168 @@
+"""`torch.ops.fbn.filter_bank_conv`: the filter-bank convolution as a PyTorch operator.
+
+Expanding canonical filters is a sparse linear map on rows of C channels, and gathering the gradient back
+onto them is its transpose. The dense convolutions between the two are the library's.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fbn_plugins.bank import Bank, Piece
+
+CHANNELS_LAST = torch.channels_last
+
+
+@torch.library.custom_op("fbn::filter_bank_conv", mutates_args=())
+def filter_bank_conv(input: Tensor, weight: Tensor, bias: Tensor | None, bank: str) -> Tensor:
+    """(N, groups·C, H, W), canonical filters (K, groups·C, k, k) and bias (K,) to (N, copies·K, H', W').
+
+    `bank` is `Bank.to_json()`. The output has the input's type, and is channels-last.
+    """
+    input = input.contiguous(memory_format=CHANNELS_LAST)
+    geometry = Bank.from_json(bank)
+    outputs = [
+        functional.conv2d(
+            input,
+            _expand(weight, piece, input.dtype),
+            None if bias is None else bias.to(input.dtype).repeat(len(piece.slices)),
+            geometry.stride,
+            piece.padding,
+            piece.dilation,
+        )
+        for piece in geometry.pieces
+    ]
+    output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+    return output.contiguous(memory_format=CHANNELS_LAST)
+
+
+@torch.library.custom_op("fbn::filter_bank_conv_backward", mutates_args=())
+def filter_bank_conv_backward(
+    grad: Tensor, input: Tensor, weight: Tensor, bank: str, for_input: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the input (empty unless `for_input`) and of the canonical filters."""
+    input = input.contiguous(memory_format=CHANNELS_LAST)
+    geometry, count = Bank.from_json(bank), len(weight)
+    of_input, of_weight = [], []
+    for piece in geometry.pieces:
+        part = grad[:, piece.copies.start * count : piece.copies.stop * count]
+        input_grad, dense_grad, _ = torch.ops.aten.convolution_backward(
+            part.contiguous(memory_format=CHANNELS_LAST),
+            input,
+            _expand(weight, piece, input.dtype),
+            None,
+            [geometry.stride] * 2,
+            [piece.padding] * 2,
+            [piece.dilation] * 2,
+            False,
+            [0, 0],
+            1,
+            [for_input, True, False],
+        )
+        of_input.append(input_grad)
+        of_weight.append(_gather(dense_grad, piece, weight))
+    weight_grad = sum(of_weight[1:], of_weight[0])
+    if not for_input:
+        return input.new_empty(0), weight_grad
+    return sum(of_input[1:], of_input[0]).contiguous(memory_format=CHANNELS_LAST), weight_grad
+
+
+class _Sparse(NamedTuple):
+    """A matrix in compressed rows."""
+
+    starts: Tensor
+    columns: Tensor
+    values: Tensor
+
+
+@cache
+def _expansion(piece: Piece, count: int, transposed: bool, device: torch.device) -> _Sparse:
+    """The map from canonical rows (filter, tap, slice) to dense rows (copy, filter, position, group)."""
+    copies, groups = piece.slices.shape
+    stencil = piece.stencil.reshape(copies, -1, piece.size**2)
+    copy, tap, position, group = np.nonzero(stencil[..., None] * (piece.slices >= 0)[:, None, None])
+    each = np.arange(count)[:, None]
+    dense_shape, canonical_shape = (copies, count, piece.size**2, groups), (count, stencil.shape[1], groups)
+    dense = np.ravel_multi_index((copy, each, position, group), dense_shape).ravel()
+    canonical = np.ravel_multi_index((each, tap, piece.slices[copy, group]), canonical_shape).ravel()
+    rows, columns, shape = (
+        (canonical, dense, canonical_shape) if transposed else (dense, canonical, dense_shape)
+    )
+    order = rows.argsort(kind="stable")
+    return _Sparse(
+        torch.tensor(
+            np.searchsorted(rows[order], np.arange(np.prod(shape) + 1)), dtype=torch.int32, device=device
+        ),
+        torch.tensor(columns[order], dtype=torch.int32, device=device),
+        torch.tensor(np.tile(stencil[copy, tap, position], count)[order], device=device),
+    )
+
+
+def _expand(weight: Tensor, piece: Piece, dtype: torch.dtype) -> Tensor:
+    return _mix(weight, _expansion(piece, len(weight), False, weight.device), piece, piece.size, dtype)
+
+
+def _gather(dense_grad: Tensor, piece: Piece, weight: Tensor) -> Tensor:
+    matrix = _expansion(piece, len(weight), True, weight.device)
+    return _mix(dense_grad, matrix, piece, weight.shape[-1], weight.dtype)
+
+
+def _mix(filters: Tensor, matrix: _Sparse, piece: Piece, size: int, dtype: torch.dtype) -> Tensor:
+    """Apply `matrix` to the rows of `filters`, giving channels-last filters of `size` and `dtype`."""
+    channels = filters.shape[1]
+    rows = filters.permute(0, 2, 3, 1).contiguous().view(-1, channels // piece.slices.shape[1])
+    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    mixed = functional.embedding_bag(
+        matrix.columns,
+        rows.detach(),
+        matrix.starts,
+        mode="sum",
+        per_sample_weights=matrix.values.to(rows.dtype),
+        include_last_offset=True,
+    ).to(dtype)
+    return mixed.view(-1, size, size, channels).permute(0, 3, 1, 2)
+
+
+@filter_bank_conv.register_fake
+def _(input: Tensor, weight: Tensor, bias: Tensor | None, bank: str) -> Tensor:
+    geometry = Bank.from_json(bank)
+    height, width = (geometry.output_length(length) for length in input.shape[2:])
+    shape = (input.shape[0], geometry.copies * weight.shape[0], height, width)
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=CHANNELS_LAST)
+
+
+@filter_bank_conv_backward.register_fake
+def _(grad: Tensor, input: Tensor, weight: Tensor, bank: str, for_input: bool) -> tuple[Tensor, Tensor]:
+    input_grad = torch.empty_like(input, memory_format=CHANNELS_LAST) if for_input else input.new_empty(0)
+    return input_grad, torch.empty_like(weight, memory_format=CHANNELS_LAST)
+
+
+def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    input, weight, _, ctx.bank = inputs
+    ctx.save_for_backward(input, weight)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    input, weight = ctx.saved_tensors
+    for_input, _, for_bias = ctx.needs_input_grad[:3]
+    input_grad, weight_grad = filter_bank_conv_backward(grad, input, weight, ctx.bank, for_input)
+    bias_grad = grad.sum((0, 2, 3), dtype=weight.dtype).view(-1, len(weight)).sum(0) if for_bias else None
+    return input_grad if for_input else None, weight_grad, bias_grad, None
+
+
+def _autocast(input: Tensor, weight: Tensor, bias: Tensor | None, bank: str) -> Tensor:
+    """Only the input is cast: filters are expanded, and their gradient gathered, at full precision."""
+    device = input.device.type
+    dtype = input.dtype if input.dtype == torch.float64 else torch.get_autocast_dtype(device)
+    with torch.autocast(device, enabled=False):
+        return filter_bank_conv(input.to(dtype), weight, bias, bank)
+
+
+filter_bank_conv.register_autograd(_differentiate, setup_context=_remember)
+_library = torch.library.Library("fbn", "FRAGMENT")
+_library.impl("filter_bank_conv", _autocast, "AutocastCPU")
+_library.impl("filter_bank_conv", _autocast, "AutocastCUDA")
