@@ -1,0 +1,1 @@
+"""`fbn-bench latency`: our speed beside that of what a user would write instead."""
