@@ -1,0 +1,49 @@
+"""Random views of whole batches, made on the device that holds the photos."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """A view keeps at least `crop` of each side, turns by up to `rotation` degrees and may be mirrored.
+
+    Its brightness, contrast and saturation change by factors up to exp(`colour`).
+    """
+
+    crop: float
+    rotation: float
+    mirror: bool
+    colour: float
+
+    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+        """The parameters of `count` views, a row each. Drawn an epoch at a time, which keeps steps short."""
+        zoom, aspect, turn, side, x, y, *colours = torch.rand(12, count, generator=generator) * 2 - 1
+        slack = 1 - self.crop
+        zoom = 1 + slack * (2 * zoom - 1) / 3  # from `crop` to a little more than the whole frame
+        aspect = (aspect * slack / 2).exp()
+        width, height = zoom * aspect, zoom / aspect
+        x, y = (shift * ((1 - extent).abs() + slack / 4) for shift, extent in ((x, width), (y, height)))
+        if self.mirror:
+            width = width.copysign(side)
+        turn = turn * math.radians(self.rotation)
+        affine = [width * turn.cos(), -height * turn.sin(), x, width * turn.sin(), height * turn.cos(), y]
+
+        saturation, contrast, brightness, *cast = (colour * self.colour for colour in colours)
+        gains = [brightness + channel / 4 for channel in cast]
+        return torch.stack([*affine, *(value.exp() for value in (saturation, 1.5 * contrast, *gains))], dim=1)
+
+
+def apply(pixels: Tensor, views: Tensor) -> Tensor:
+    """uint8 (N, H, W, 3) and N rows of `Augmentation.draw` to float32 (N, H, W, 3), from 0 to 255."""
+    images = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+    grid = functional.affine_grid(views[:, :6].view(-1, 2, 3), list(images.shape), align_corners=False)
+    images = functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+    saturation, contrast, gains = views[:, 6:, None, None].split([1, 1, 3], dim=1)
+    images = images.mean(1, keepdim=True).lerp(images, saturation)
+    images = images.mean((2, 3), keepdim=True).lerp(images, contrast)
+    return (images * gains).clamp_(0, 255).permute(0, 2, 3, 1).contiguous()

@@ -1,0 +1,53 @@
+"""A trained network, with all that export needs beside it, in one safetensors file."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fbn_runtime.base import BaseStatistics
+from fbn_runtime.errors import FbnError
+from fbn_training.embedder import Embedder
+from fbn_training.networks import Architecture
+from fbn_training.tensor_file import prefixed, read_tensors, section, write_tensors
+
+KIND = "checkpoint"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`sample` is uint8 (N, size, size, 3): real base photos, on which export checks and calibrates.
+
+    `sample_labels` (N,) indexes `base.names`, and `run` records the recipe and the data that gave all this.
+    """
+
+    architecture: Architecture
+    embedder: Embedder
+    base: BaseStatistics
+    sample: np.ndarray
+    sample_labels: np.ndarray
+    run: dict[str, Any]
+
+    def save(self, path: Path) -> None:
+        tensors = prefixed("network", self.embedder.state_dict())
+        tensors |= prefixed("base", {name: torch.tensor(array) for name, array in self.base.arrays().items()})
+        tensors |= {"sample": torch.tensor(self.sample), "sample_labels": torch.tensor(self.sample_labels)}
+        record = {"architecture": asdict(self.architecture), "classes": self.base.names, "run": self.run}
+        write_tensors(path, KIND, record, tensors)
+
+    @classmethod
+    def load(cls, path: Path | str) -> "Checkpoint":
+        """The embedder comes on the CPU, in eval mode."""
+        record, tensors = read_tensors(Path(path), KIND)
+        try:
+            architecture = Architecture(**record["architecture"])
+            embedder = architecture.build().eval()
+            embedder.load_state_dict(section("network", tensors))
+            arrays = {name: tensor.numpy() for name, tensor in section("base", tensors).items()}
+            base = BaseStatistics.from_arrays(tuple(record["classes"]), arrays)
+            sample, labels = tensors["sample"].numpy(), tensors["sample_labels"].numpy()
+            return cls(architecture, embedder, base, sample, labels, record["run"])
+        except (KeyError, RuntimeError, TypeError) as error:
+            raise FbnError(f"{path} holds a network that this fbn cannot build. Upgrade fbn.") from error

@@ -1,0 +1,44 @@
+"""Cosine prototypes for classes and for single photos. They serve training only, and are then dropped."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+PROJECTION = (256, 128)  # the hidden and the output width
+
+
+class PrototypeLoss(nn.Module):
+    """Cross-entropy over the logits E · cos(feature, Pₖ), with a learned prototype Pₖ for each label."""
+
+    def __init__(self, count: int, width: int, scale: float) -> None:
+        super().__init__()
+        self.prototypes = nn.Parameter(torch.randn(count, width) * 0.02)
+        self.scale = scale
+
+    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
+        cosines = functional.normalize(features, dim=1) @ functional.normalize(self.prototypes, dim=1).T
+        return functional.cross_entropy(self.scale * cosines, labels)
+
+
+class Objective(nn.Module):
+    """L_class + γ · L_instance, where the instance loss takes each photo as a class of its own.
+
+    Both see the features through a small projection. That is where each class collapses to a point, so the
+    embedding before it keeps the detail that new classes need.
+    """
+
+    def __init__(self, width: int, classes: int, photos: int, scale: float, gamma: float) -> None:
+        super().__init__()
+        hidden, output = PROJECTION
+        self.projection = nn.Sequential(
+            nn.Linear(width, hidden, bias=False), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, output)
+        )
+        self.classes = PrototypeLoss(classes, output, scale)
+        self.instances = PrototypeLoss(photos, output, scale) if gamma else None
+        self.gamma = gamma
+
+    def forward(self, features: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
+        """`features` (N, width), and the class and the row in the training set of each, both (N,)."""
+        projected = self.projection(features)
+        loss = self.classes(projected, labels)
+        return loss + self.gamma * self.instances(projected, rows) if self.instances else loss

@@ -1,0 +1,110 @@
+"""Every setting of a training run, and the TOML file that holds them. Needs no torch."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fbn_plugins.bank import FORMS
+from fbn_runtime.errors import FbnError
+from fbn_runtime.preprocessing import MAX_SIZE
+from fbn_training import transforms
+
+BLOCKS = {"resnet8": (1, 1, 1), "resnet20": (3, 3, 3), "resnet18": (2, 2, 2, 2)}  # in each stage
+MIN_SIZE = 8
+TRANSFORM_SETS = ("none", *transforms.NAMES)
+
+
+def _rule(expected: str, accepts: Callable[[Any], bool]) -> dict[str, Any]:
+    return {"expected": expected, "accepts": accepts}
+
+
+def _number(default: float | None, low: float, high: float = math.inf, whole: bool = False) -> Any:
+    def accepts(value: Any) -> bool:
+        return (
+            type(value) in ((int,) if whole else (int, float)) and low <= value <= high and value < math.inf
+        )
+
+    span = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+    return field(default=default, metadata=_rule(f"a {'whole ' * whole}number {span}", accepts))
+
+
+def _choice(default: str | None, choices: tuple[str, ...]) -> Any:
+    return field(default=default, metadata=_rule(f"one of {', '.join(choices)}", choices.__contains__))
+
+
+def _switch(default: bool) -> Any:
+    return field(default=default, metadata=_rule("true or false", lambda value: isinstance(value, bool)))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """docs/training.md describes each setting. One that is None is worked out from the others or the data."""
+
+    arch: str = _choice("resnet8", tuple(BLOCKS))
+    size: int = _number(48, MIN_SIZE, MAX_SIZE, whole=True)
+    width: int = _number(64, 1, 2048, whole=True)
+    transforms: str | list = field(
+        default="rot4",
+        metadata=_rule(
+            f"a list of 3×3 matrices, or one of {', '.join(TRANSFORM_SETS)}",
+            lambda value: isinstance(value, list) or value in TRANSFORM_SETS,
+        ),
+    )
+    form: str | None = _choice(None, FORMS)
+    invariant: bool = _switch(False)
+
+    epochs: int | None = _number(None, 1, whole=True)
+    batch_size: int = _number(32, 2, whole=True)
+    learning_rate: float = _number(0.02, 1e-6, 1)
+    weight_decay: float = _number(0.02, 0, 1)
+    scale: float = _number(16, 1, 100)
+    gamma: float = _number(0.1, 0)
+    hold_out: float = _number(0.1, 0, 0.5)
+    seed: int = _number(0, 0, 2**32 - 1, whole=True)
+
+    crop: float = _number(0.7, 0.1, 1)
+    rotation: float = _number(15, 0, 180)
+    mirror: bool = _switch(True)
+    colour: float = _number(0.2, 0, 1)
+
+    def __post_init__(self) -> None:
+        for setting in dataclasses.fields(self):
+            value = getattr(self, setting.name)
+            if value is not setting.default and not setting.metadata["accepts"](value):
+                raise FbnError(f"{setting.name} is {value!r}; expected {setting.metadata['expected']}.")
+        if isinstance(self.transforms, list):
+            object.__setattr__(self, "transforms", transforms.checked(self.transforms).tolist())
+
+    @classmethod
+    def from_mapping(cls, settings: Mapping[str, Any]) -> "Recipe":
+        known = [setting.name for setting in dataclasses.fields(cls)]
+        for key in settings:
+            if key not in known:
+                nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
+                raise FbnError(f"There is no setting {key!r}. The nearest is {nearest!r}.")
+        return cls(**settings)
+
+    @classmethod
+    def load(cls, path: Path) -> "Recipe":
+        import tomli  # not in the base install, which must still serve `fbn-train --help`
+
+        try:
+            return cls.from_mapping(tomli.loads(path.read_text(encoding="utf-8-sig")))
+        except (tomli.TOMLDecodeError, UnicodeDecodeError) as error:
+            raise FbnError(f"{path} is not TOML in UTF-8: {error}.") from error
+        except FbnError as error:
+            raise FbnError(f"{path}: {error}") from error
+
+    def matrices(self) -> list[list[list[float]]]:
+        """The transforms as (copies, 3, 3). A plain network has none."""
+        if isinstance(self.transforms, list):
+            return self.transforms
+        return [] if self.transforms == "none" else transforms.named(self.transforms).tolist()
+
+    def epochs_for(self, photos: int) -> int:
+        """By default, enough for a small set to get its steps, and never few enough to starve a large one."""
+        return self.epochs or min(max(round(2500 / math.sqrt(photos)), 30), 200)

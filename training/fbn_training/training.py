@@ -1,0 +1,130 @@
+"""From class folders to a checkpoint."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fbn_runtime.console import Progress, quietly
+from fbn_runtime.errors import FbnError
+from fbn_runtime.fitting import fit_base
+from fbn_runtime.folders import class_folders, has_split
+from fbn_runtime.head import Head
+from fbn_runtime.preprocessing import Preprocessing
+from fbn_training import resume
+from fbn_training.checkpoint import Checkpoint
+from fbn_training.data import Photos
+from fbn_training.recipe import Recipe
+from fbn_training.trainer import Trainer
+
+SNAPSHOT_SECONDS = 15  # short epochs would otherwise spend their time writing
+SAMPLE_BYTES, SAMPLE_COUNTS = 4 << 20, (64, 512)
+EMBED_BATCH = 64
+
+log = logging.getLogger("fbn")
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The mean of the accuracies of `classes` classes, from 0 to 1, on `photos` photos from `split`."""
+
+    mean: float
+    photos: int
+    classes: int
+    split: str
+
+
+def train(
+    data: Path,
+    recipe: Recipe,
+    out: Path,
+    earlier: resume.EarlierRun | None = None,
+    progress: Progress = quietly,
+) -> Accuracy | None:
+    """Train on the class folders in `data`, or go on with an `earlier` run, and write the checkpoint `out`.
+
+    Returns the accuracy on `data`/test where there is one, else on the photos held out, if any.
+    """
+    if earlier:
+        earlier.check_recipe(recipe)
+    preprocessing = Preprocessing(recipe.size)
+    photos = Photos.read(class_folders(data), preprocessing, progress)
+    if len(photos.names) < 2:
+        raise FbnError(
+            f"Training needs two classes with readable images, and {data} has {len(photos.names)}. "
+            "Add classes, or use a pretrained network: fbn-export timm:NAME."
+        )
+    if earlier:
+        earlier.check_photos(photos)
+    trained, held_out = photos.split(recipe.hold_out)
+
+    if earlier and earlier.state is None:
+        log.info("This run had already finished.")
+        checkpoint = Checkpoint.load(out)
+    else:
+        run = resume.describe(recipe, photos)
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        trainer = Trainer(recipe, trained.pixels, trained.labels, device)
+        log.info(
+            "Training on %d photos of %d classes (%d more held out) for %d epochs, on the %s.",
+            *(len(trained), len(trained.names), len(held_out), trainer.epochs),
+            "GPU" if device.type == "cuda" else "CPU",
+        )
+        if earlier and earlier.state:
+            trainer.restore(earlier.state)
+            log.info("Resuming after epoch %d.", trainer.epoch)
+        elif resume.snapshot_path(out).exists():
+            log.warning("Starting again. To go on with the unfinished run, stop now and add --resume.")
+        _run_epochs(trainer, lambda: resume.save_snapshot(out, run, trainer.state()), progress)
+
+        embedder = trainer.embedder.eval()
+        base = fit_base(
+            embedder.embed, preprocessing, trained.by_class(), held_out.by_class() or None, progress
+        )
+        sample = photos.sample(int(np.clip(SAMPLE_BYTES // photos.pixels[0].nbytes, *SAMPLE_COUNTS)))
+        checkpoint = Checkpoint(trainer.architecture, embedder, base, sample.pixels, sample.labels, run)
+        checkpoint.save(out)
+        resume.snapshot_path(out).unlink(missing_ok=True)
+
+    if has_split(data, "test"):
+        return _accuracy(
+            checkpoint, Photos.read(class_folders(data, "test"), preprocessing, progress), "test"
+        )
+    return _accuracy(checkpoint, held_out, "held-out")
+
+
+def _run_epochs(trainer: Trainer, save: Callable[[], None], progress: Progress) -> None:
+    first, start = trainer.epoch, time.monotonic()
+    due = start
+    while trainer.epoch < trainer.epochs:
+        loss = trainer.run_epoch(progress)
+        if (now := time.monotonic()) >= due or trainer.epoch == trainer.epochs:
+            save()
+            due = now + SNAPSHOT_SECONDS
+            left = (now - start) / (trainer.epoch - first) * (trainer.epochs - trainer.epoch)
+            log.info(
+                "Epoch %d/%d: loss %.2f, %d:%02d left.",
+                trainer.epoch,
+                trainer.epochs,
+                loss,
+                *divmod(left, 60),
+            )
+
+
+def _accuracy(checkpoint: Checkpoint, photos: Photos, split: str) -> Accuracy | None:
+    head = Head.from_base(checkpoint.base)
+    truth = np.array(photos.names)[photos.labels]
+    if strangers := [name for name in photos.names if name not in head.names]:
+        log.warning("Left out of the accuracy, as they were not trained on: %s.", ", ".join(strangers))
+    known = [name for name in head.names if name in truth]
+    if not known:
+        return None
+    batches = np.split(photos.pixels, range(EMBED_BATCH, len(photos), EMBED_BATCH))
+    best = np.concatenate([head.scores(checkpoint.embedder.embed(batch)).argmax(1) for batch in batches])
+    right = np.array(head.names)[best] == truth
+    mean = np.mean([right[truth == name].mean() for name in known])
+    return Accuracy(float(mean), int(np.isin(truth, known).sum()), len(known), split)
