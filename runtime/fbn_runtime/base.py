@@ -1,0 +1,40 @@
+"""What a model knows of its base classes. Checkpoints and bundles both carry it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from fbn_runtime.calibration import Calibration
+from fbn_runtime.prototypes import Prototype
+from fbn_runtime.views import POSES
+
+
+@dataclass(frozen=True, eq=False)
+class BaseStatistics:
+    """For C classes, whitened `means` (C, poses, D) and the number of `photos` (C,) behind each."""
+
+    names: tuple[str, ...]
+    means: np.ndarray
+    photos: np.ndarray
+    calibration: Calibration
+
+    def __post_init__(self) -> None:
+        count = len(set(self.names))
+        if self.means.shape != (count, len(POSES), self.width) or self.photos.shape != (count,):
+            raise ValueError("the base statistics do not fit the class names")
+
+    @property
+    def width(self) -> int:
+        return len(self.calibration.whitening.centre)
+
+    def prototypes(self) -> dict[str, Prototype]:
+        return dict(zip(self.names, map(Prototype, self.means, self.photos.tolist()), strict=True))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"means": self.means, "photos": self.photos, **self.calibration.arrays()}
+
+    @classmethod
+    def from_arrays(cls, names: Iterable[str], arrays: Mapping[str, np.ndarray]) -> "BaseStatistics":
+        """Raises KeyError or ValueError if they are malformed."""
+        return cls(tuple(names), arrays["means"], arrays["photos"], Calibration.from_arrays(arrays))

@@ -1,0 +1,157 @@
+"""Fitting the head in closed form, by rehearsing enrolment on held-out photos and classes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import NormalDist
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from fbn_runtime.base import BaseStatistics
+from fbn_runtime.calibration import SHARES, Calibration
+from fbn_runtime.console import Progress, quietly
+from fbn_runtime.errors import FbnError
+from fbn_runtime.head import NONE_OF_THESE, confidence
+from fbn_runtime.images import ImageSource
+from fbn_runtime.preprocessing import Preprocessing
+from fbn_runtime.prototypes import Prototype, Table
+from fbn_runtime.views import POSES, Embed, embed_views
+from fbn_runtime.whitening import Whitening
+
+T = TypeVar("T")
+
+PHOTOS_A_CLASS = 100
+PHOTOS_IN_ALL = 10_000
+FOLDS = 4
+SHOTS = (1, 2, 5, 20)  # the enrolments that are rehearsed
+DRAWS = 8
+ENOUGH = 100  # held-out photos from which on their scores' quantiles are taken as they are
+
+
+class _Trial(NamedTuple):
+    """Held-out queries: ranked `scores` (N, K), whether the first is `right`, and which `photo` each was."""
+
+    scores: np.ndarray
+    right: np.ndarray
+    photo: np.ndarray
+
+
+def fit_base(
+    embed: Embed,
+    preprocessing: Preprocessing,
+    classes: Mapping[str, Sequence[ImageSource]],
+    unseen: Mapping[str, Sequence[ImageSource]] | None = None,
+    progress: Progress = quietly,
+) -> BaseStatistics:
+    """Embed a bounded sample of each class and fit the head to it.
+
+    A network that was trained on `classes` scores them too well, so give it `unseen` photos of them too.
+    """
+    most = int(np.clip(PHOTOS_IN_ALL // len(classes), 10, PHOTOS_A_CLASS))
+    vectors, queries = [], []
+    for name, sources in progress(classes.items(), "Embedding the base classes", len(classes)):
+        pixels, _ = preprocessing.read_all(_spread(sources, most))
+        if not len(pixels):
+            raise FbnError(f"The class {name!r} has no usable image. Mend or remove its folder.")
+        vectors.append(
+            np.concatenate([embed_views(embed, pixels[i : i + 16]) for i in range(0, len(pixels), 16)])
+        )
+        pixels, _ = preprocessing.read_all(_spread((unseen or {}).get(name, ()), most))
+        queries.append(embed(pixels) if len(pixels) else vectors[-1][:0, 0])
+
+    calibration = calibrate(vectors, vectors[0].shape[-1], queries if any(map(len, queries)) else None)
+    means, photos = zip(*(Prototype.of(calibration.whitening(group)) for group in vectors), strict=True)
+    return BaseStatistics(tuple(classes), np.stack(means), np.array(photos), calibration)
+
+
+def _spread(items: Sequence[T], most: int) -> list[T]:
+    return [
+        items[index] for index in np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)
+    ]
+
+
+def calibrate(
+    classes: Sequence[np.ndarray], width: int, unseen: Sequence[np.ndarray] | None = None
+) -> Calibration:
+    """From each class's (photos, views, D) in file order, and perhaps its `unseen` (photos, D)."""
+    trials: dict[int, list[_Trial]] = {}
+    for fold in range(FOLDS):
+        for shots, trial in _rehearse(classes, width, unseen, fold):
+            trials.setdefault(shots, []).append(trial)
+
+    levels = sorted(trials)
+    fitted = [_fit_level(trials[shots]) for shots in levels]
+    if not fitted:  # one photo of each class says nothing of how a class varies, so nothing is unknown
+        levels, fitted = [1], [(np.full(len(SHARES), -1.0), 8.0)]
+    quantiles, temperatures = map(np.array, zip(*fitted, strict=True))
+    whitening = Whitening.fit(classes, width)
+    noise = _noise([whitening(vectors) for vectors in classes])
+    return Calibration(whitening, noise, np.array(levels), quantiles, temperatures)
+
+
+def _noise(whitened: Sequence[np.ndarray]) -> np.ndarray:
+    squares = sum(
+        ((POSES @ vectors).var(0).sum(-1) * len(vectors) for vectors in whitened), np.zeros(len(POSES))
+    )
+    return (squares / max(sum(len(vectors) - 1 for vectors in whitened), 1)).astype(np.float32)
+
+
+def _rehearse(
+    classes: Sequence[np.ndarray], width: int, unseen: Sequence[np.ndarray] | None, fold: int
+) -> Iterator[tuple[int, _Trial]]:
+    """Hold some photos and some whole classes out of the fit, enrol those classes, and score the photos.
+
+    Yields the queries that classes of each size won.
+    """
+    kept, queries = list(classes), list(unseen or ())
+    if unseen is None:
+        for index, vectors in enumerate(classes):
+            # Neighbouring files are often frames of one clip, so a fold is a run of them.
+            held = (np.arange(len(vectors)) * FOLDS // len(vectors) == fold) & (len(vectors) > 1)
+            kept[index] = vectors[~held]
+            queries.append(vectors[held, 0])
+    truth = np.repeat(np.arange(len(classes)), [len(vectors) for vectors in queries])
+    if not len(truth):
+        return
+    new = range(fold, len(classes), FOLDS) if len(classes) >= FOLDS else range(0)
+    whitening = Whitening.fit([vectors for index, vectors in enumerate(kept) if index not in new], width)
+    kept, whitened = [whitening(vectors) for vectors in kept], whitening(np.concatenate(queries))
+    table = Table(_noise([vectors for index, vectors in enumerate(kept) if index not in new]), width)
+    for index, vectors in enumerate(kept):
+        table.put(str(index), Prototype.of(vectors))
+    photos = np.arange(len(truth)) * FOLDS + (fold if unseen is None else 0)
+
+    def won_by(winners: Sequence[int]) -> _Trial:
+        indices, scores = table.rank(whitened)
+        won = np.isin(indices[:, 0], winners)
+        return _Trial(scores[won], (indices[:, 0] == truth)[won], photos[won])
+
+    usual = int(np.median([len(vectors) for vectors in classes]))
+    yield usual, won_by(range(len(classes)))
+    random = np.random.default_rng(fold)
+    enrolled = new or range(fold, len(classes), FOLDS)
+    for shots in (shots for shots in SHOTS if shots < usual):
+        for _ in range(DRAWS):
+            for index in enrolled:
+                table.put(str(index), Prototype.of(kept[index][random.permutation(len(kept[index]))[:shots]]))
+            if len((trial := won_by(enrolled)).right):
+                yield shots, trial
+
+
+def _fit_level(trials: Sequence[_Trial]) -> tuple[np.ndarray, float]:
+    """The quantiles of the winning scores, and the temperature that best tells right from wrong."""
+    scores, right, photos = map(np.concatenate, zip(*trials, strict=True))
+    top, count = scores[:, 0], len(np.unique(photos))
+    # A few scores say little of a tail. Lean on a normal curve, as wide as its own uncertainty makes it.
+    spread = np.sqrt((count * top.var() + 2 * (0.3 * max(1 - top.mean(), 0.02)) ** 2) / (count + 1))
+    normal = top.mean() + spread * (1 + 3 / count) * np.array(
+        [NormalDist().inv_cdf(share) for share in SHARES]
+    )
+    trust = min(count / ENOUGH, 1) ** 2
+    quantiles = trust * np.quantile(top, SHARES) + (1 - trust) * normal
+
+    factors = np.linspace(-2, 2, 41)
+    temperatures = 2 / spread * np.exp(factors)
+    none = np.full(len(top), np.interp(1 - NONE_OF_THESE, SHARES, quantiles))
+    chances = np.stack([confidence(scores, none, temperature) for temperature in temperatures])
+    loss = count * np.square(chances - right).mean(1) + 0.1 * factors**2  # Brier's score, and a weak prior
+    return quantiles, float(temperatures[loss.argmin()])

@@ -1,0 +1,79 @@
+"""The head: from embeddings to a label, a confidence and a ranking."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fbn_runtime.base import BaseStatistics
+from fbn_runtime.calibration import Calibration
+from fbn_runtime.prototypes import Table
+
+KEEP = 0.95
+TOP = 5
+NONE_OF_THESE = 0.99  # "none of these" scores what this share of known objects reach
+
+
+class Candidate(NamedTuple):
+    label: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Decision:
+    """`label` is None for an unknown object. `confidence` is the chance that `top[0]` is right."""
+
+    label: str | None
+    confidence: float
+    top: tuple[Candidate, ...]
+
+
+def confidence(scores: np.ndarray, none: np.ndarray, temperature: np.ndarray) -> np.ndarray:
+    """The first place's share of a softmax over ranked `scores` (N, K) and the score of `none` (N,)."""
+    gaps = np.column_stack([scores, none]) - scores[:, :1]
+    return 1 / np.exp(np.minimum(gaps * temperature[..., None], 50)).sum(-1)
+
+
+class Head:
+    def __init__(self, calibration: Calibration) -> None:
+        self.calibration = calibration
+        self.table = Table(calibration.noise, len(calibration.whitening.centre))
+
+    @classmethod
+    def from_base(cls, base: BaseStatistics) -> "Head":
+        head = cls(base.calibration)
+        for name, prototype in base.prototypes().items():
+            head.table.put(name, prototype)
+        return head
+
+    @property
+    def names(self) -> list[str]:
+        return self.table.names
+
+    def scores(self, embeddings: np.ndarray) -> np.ndarray:
+        """(N, D) to (N, classes), in the order of `names`. Classes off a query's shortlist score −∞."""
+        ranking = self.table.rank(self.calibration.whitening(embeddings))
+        scores = np.full((len(embeddings), len(self.names)), -np.inf, np.float32)
+        np.put_along_axis(scores, ranking.indices, ranking.scores, 1)
+        return scores
+
+    def decide(self, embeddings: np.ndarray, keep: float = KEEP) -> list[Decision]:
+        """A decision for each of (N, D), such that about `keep` of the known objects get a label."""
+        if not self.names:
+            return [Decision(None, 0.0, ())] * len(embeddings)
+        calibration = self.calibration
+        indices, scores = self.table.rank(calibration.whitening(embeddings))
+        shots = self.table.photos(indices[:, 0])
+        known = (scores[:, 0] >= calibration.threshold(shots, keep)) | (keep == 1)
+        chances = confidence(
+            scores, calibration.threshold(shots, NONE_OF_THESE), calibration.temperature(shots)
+        )
+
+        decisions = []
+        for row, values, accepted, chance in zip(
+            indices.tolist(), scores.tolist(), known, chances, strict=True
+        ):
+            candidates = map(Candidate, (self.names[index] for index in row), values)
+            top = sorted(candidates, key=lambda candidate: (-candidate.score, candidate.label))[:TOP]
+            decisions.append(Decision(top[0].label if accepted else None, float(chance), tuple(top)))
+        return decisions

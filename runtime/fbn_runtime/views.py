@@ -1,0 +1,18 @@
+"""Flipped and turned copies of a photo. Embedding them at enrolment lets a query arrive in any pose."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+Embed: TypeAlias = Callable[[np.ndarray], np.ndarray]
+
+VIEWS = 5
+# A class has a prototype for each pose, upright and turned: these mixes of the views.
+POSES = np.array([[0.4, 0.4, 0.2 / 3, 0.2 / 3, 0.2 / 3], [0.05, 0.05, 0.3, 0.3, 0.3]], np.float32)
+
+
+def embed_views(embed: Embed, pixels: np.ndarray) -> np.ndarray:
+    """`uint8` (N, size, size, 3) to (N, VIEWS, D): upright, mirrored, and the three quarter turns."""
+    views = [pixels, pixels[:, :, ::-1], *(np.rot90(pixels, turns, (1, 2)) for turns in (1, 2, 3))]
+    return embed(np.stack(views, 1).reshape(-1, *pixels.shape[1:])).reshape(len(pixels), VIEWS, -1)

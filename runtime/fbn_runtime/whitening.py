@@ -1,0 +1,58 @@
+"""The space in which classes are compared: one where the ways that a class varies count for little."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+POWER = 0.7  # evens out features that a few strong activations would dominate
+SHRINKAGE = 0.5  # added to each eigenvalue, as a share of their mean
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def _compress(embeddings: np.ndarray) -> np.ndarray:
+    return unit(np.copysign(np.abs(embeddings) ** np.float32(POWER), embeddings))
+
+
+@dataclass(frozen=True, eq=False)
+class Whitening:
+    """`centre` (D,) is the mean of class means; `matrix` (D, D) is ∝ (Σ + λI)^(-1/2), Σ within classes."""
+
+    centre: np.ndarray
+    matrix: np.ndarray
+
+    def __call__(self, embeddings: np.ndarray) -> np.ndarray:
+        """(..., D) to unit-length (..., D)."""
+        centred = _compress(embeddings).reshape(-1, len(self.centre)) - self.centre
+        return unit(centred @ self.matrix).reshape(embeddings.shape)
+
+    @classmethod
+    def fit(cls, classes: Sequence[np.ndarray], width: int) -> "Whitening":
+        """From each class's (photos, views, D). What too few photos cannot tell is left as it is."""
+        centre, matrix = np.zeros(width, np.float32), np.eye(width, dtype=np.float32)
+        if not classes:
+            return cls(centre, matrix)
+        groups = [_compress(vectors).reshape(-1, width) for vectors in classes]
+        means = [group.mean(0) for group in groups]
+        if len(groups) > 1:  # centring a lone class would leave nothing of it
+            centre = np.mean(means, 0)
+        scatter = np.concatenate([group - mean for group, mean in zip(groups, means, strict=True)])
+        variances, directions = _principal_axes(scatter)
+        if variances.sum() > 1e-6:
+            gains = (1 + variances / (SHRINKAGE * variances.sum() / width)) ** -0.5
+            matrix += (directions * (gains - 1)) @ directions.T
+        return cls(centre, matrix)
+
+
+def _principal_axes(scatter: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Variances (R,) and directions (D, R) of (N, D), through the smaller of its two Gram matrices."""
+    count, width = scatter.shape
+    if count >= width:
+        variances, directions = np.linalg.eigh(scatter.T @ scatter)
+    else:
+        variances, weights = np.linalg.eigh(scatter @ scatter.T)
+        directions = unit(weights.T @ scatter).T
+    return np.maximum(variances, 0) / count, directions
