@@ -7,12 +7,11 @@ import numpy as np
 
 from fbn_runtime.calibration import Calibration
 from fbn_runtime.prototypes import Prototype
-from fbn_runtime.views import POSES
 
 
 @dataclass(frozen=True, eq=False)
 class BaseStatistics:
-    """For C classes, whitened `means` (C, poses, D) and the number of `photos` (C,) behind each."""
+    """For C classes, whitened `means` (C, D) and the number of `photos` (C,) behind each."""
 
     names: tuple[str, ...]
     means: np.ndarray
@@ -21,7 +20,7 @@ class BaseStatistics:
 
     def __post_init__(self) -> None:
         count = len(set(self.names))
-        if self.means.shape != (count, len(POSES), self.width) or self.photos.shape != (count,):
+        if self.means.shape != (count, self.width) or self.photos.shape != (count,):
             raise ValueError("the base statistics do not fit the class names")
 
     @property

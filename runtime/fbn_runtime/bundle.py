@@ -53,6 +53,10 @@ class Bundle:
         """D, the length of an embedding."""
         return self.probe_embeddings.shape[1]
 
+    @property
+    def base_classes(self) -> tuple[str, ...]:
+        return self.base.names if self.base else ()
+
     @cached_property
     def model_id(self) -> str:
         """A hash of all that decides an embedding: the graph and the preprocessing."""
@@ -76,7 +80,7 @@ class Bundle:
             "source": self.source,
             "precision": self.precision,
             "preprocessing": asdict(self.preprocessing),
-            "base_classes": list(self.base.names) if self.base else [],
+            "base_classes": self.base_classes,
         }
         arrays = {"probes/pixels": self.probe_pixels, "probes/embeddings": self.probe_embeddings}
         if self.base:

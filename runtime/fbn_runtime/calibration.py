@@ -1,11 +1,10 @@
 """All that the head needs beside the classes themselves. It is fitted on held-out photos."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from fbn_runtime.views import POSES
 from fbn_runtime.whitening import Whitening
 
 # The shares of known objects that score below each of `Calibration.quantiles`.
@@ -14,21 +13,21 @@ SHARES = np.array([0.001, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2,
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """`noise` (poses,) is the variance of a whitened photo about its class's mean.
+    """`noise` is the variance of a whitened photo about its class's mean.
 
     Classes of `shots[i]` photos win with scores whose quantiles are `quantiles[i]`, and a softmax at
     `temperatures[i]` tells how often they are right. Other counts are interpolated on a log scale.
     """
 
     whitening: Whitening
-    noise: np.ndarray
+    noise: float
     shots: np.ndarray
     quantiles: np.ndarray
     temperatures: np.ndarray
 
     def __post_init__(self) -> None:
         width, levels = len(self.whitening.centre), len(self.shots)
-        expected = [(width,), (width, width), (len(POSES),), (levels,), (levels, len(SHARES)), (levels,)]
+        expected = [(1,), (width,), (width, width), (1,), (levels,), (levels, len(SHARES)), (levels,)]
         arrays = self.arrays().values()
         if [array.shape for array in arrays] != expected or not all(np.isfinite(a).all() for a in arrays):
             raise ValueError("the calibration is malformed")
@@ -40,14 +39,15 @@ class Calibration:
     def temperature(self, shots: np.ndarray) -> np.ndarray:
         return self._at(shots, self.temperatures)
 
-    def _at(self, shots: np.ndarray, values: "np.typing.ArrayLike") -> np.ndarray:
-        return np.interp(np.log(shots), np.log(self.shots), np.asarray(values))
+    def _at(self, shots: np.ndarray, values: Sequence[float] | np.ndarray) -> np.ndarray:
+        return np.interp(np.log(shots), np.log(self.shots), values)
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {
+            "power": np.array([self.whitening.power]),
             "centre": self.whitening.centre,
             "matrix": self.whitening.matrix,
-            "noise": self.noise,
+            "noise": np.array([self.noise]),
             "shots": self.shots,
             "quantiles": self.quantiles,
             "temperatures": self.temperatures,
@@ -55,5 +55,7 @@ class Calibration:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Calibration":
-        whitening = Whitening(arrays["centre"], arrays["matrix"])
-        return cls(whitening, arrays["noise"], arrays["shots"], arrays["quantiles"], arrays["temperatures"])
+        whitening = Whitening(arrays["power"].item(), arrays["centre"], arrays["matrix"])
+        return cls(
+            whitening, arrays["noise"].item(), arrays["shots"], arrays["quantiles"], arrays["temperatures"]
+        )

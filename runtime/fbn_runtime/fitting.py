@@ -14,7 +14,7 @@ from fbn_runtime.head import NONE_OF_THESE, confidence
 from fbn_runtime.images import ImageSource
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_runtime.prototypes import Prototype, Table
-from fbn_runtime.views import POSES, Embed, embed_views
+from fbn_runtime.views import Embed, embed_views
 from fbn_runtime.whitening import Whitening
 
 T = TypeVar("T")
@@ -88,11 +88,9 @@ def calibrate(
     return Calibration(whitening, noise, np.array(levels), quantiles, temperatures)
 
 
-def _noise(whitened: Sequence[np.ndarray]) -> np.ndarray:
-    squares = sum(
-        ((POSES @ vectors).var(0).sum(-1) * len(vectors) for vectors in whitened), np.zeros(len(POSES))
-    )
-    return (squares / max(sum(len(vectors) - 1 for vectors in whitened), 1)).astype(np.float32)
+def _noise(whitened: Sequence[np.ndarray]) -> float:
+    squares = sum(float(vectors.mean(1).var(0).sum()) * len(vectors) for vectors in whitened)
+    return squares / max(sum(len(vectors) - 1 for vectors in whitened), 1)
 
 
 def _rehearse(

@@ -10,7 +10,6 @@ from fbn_runtime.calibration import Calibration
 from fbn_runtime.prototypes import Table
 
 KEEP = 0.95
-TOP = 5
 NONE_OF_THESE = 0.99  # "none of these" scores what this share of known objects reach
 
 
@@ -51,7 +50,7 @@ class Head:
         return self.table.names
 
     def scores(self, embeddings: np.ndarray) -> np.ndarray:
-        """(N, D) to (N, classes), in the order of `names`. Classes off a query's shortlist score −∞."""
+        """(N, D) to (N, classes), in the order of `names`. All but the best five score −∞."""
         ranking = self.table.rank(self.calibration.whitening(embeddings))
         scores = np.full((len(embeddings), len(self.names)), -np.inf, np.float32)
         np.put_along_axis(scores, ranking.indices, ranking.scores, 1)
@@ -63,17 +62,17 @@ class Head:
             return [Decision(None, 0.0, ())] * len(embeddings)
         calibration = self.calibration
         indices, scores = self.table.rank(calibration.whitening(embeddings))
-        shots = self.table.photos(indices[:, 0])
+        tops = [self._candidates(*ranked) for ranked in zip(indices.tolist(), scores.tolist(), strict=True)]
+        shots = self.table.photos([top[0].label for top in tops])
         known = (scores[:, 0] >= calibration.threshold(shots, keep)) | (keep == 1)
-        chances = confidence(
-            scores, calibration.threshold(shots, NONE_OF_THESE), calibration.temperature(shots)
-        )
+        none = calibration.threshold(shots, NONE_OF_THESE)
+        chances = confidence(scores, none, calibration.temperature(shots))
+        return [
+            Decision(top[0].label if accepted else None, chance, top)
+            for top, accepted, chance in zip(tops, known.tolist(), chances.tolist(), strict=True)
+        ]
 
-        decisions = []
-        for row, values, accepted, chance in zip(
-            indices.tolist(), scores.tolist(), known, chances, strict=True
-        ):
-            candidates = map(Candidate, (self.names[index] for index in row), values)
-            top = sorted(candidates, key=lambda candidate: (-candidate.score, candidate.label))[:TOP]
-            decisions.append(Decision(top[0].label if accepted else None, float(chance), tuple(top)))
-        return decisions
+    def _candidates(self, indices: list[int], scores: list[float]) -> tuple[Candidate, ...]:
+        """Names settle a tie, so that the order of enrolment does not."""
+        candidates = map(Candidate, (self.names[index] for index in indices), scores)
+        return tuple(sorted(candidates, key=lambda candidate: (-candidate.score, candidate.label)))

@@ -1,18 +1,16 @@
 """A class as the mean of its photos, and a table of classes to rank queries against."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fbn_runtime.views import POSES
-
-SHORTLIST = 8
+TOP = 5
 LENGTH_FLOOR = 0.3  # of the squared length; without it, a class of clashing shots captures every query
 
 
 class Prototype(NamedTuple):
-    """`mean` (poses, D) of so many whitened photos."""
+    """The `mean` (D,) of so many whitened photos."""
 
     mean: np.ndarray
     photos: int
@@ -20,23 +18,19 @@ class Prototype(NamedTuple):
     @classmethod
     def of(cls, whitened: np.ndarray) -> "Prototype":
         """From (photos, views, D)."""
-        return cls(POSES @ whitened.mean(0), len(whitened))
+        return cls(whitened.mean((0, 1)), len(whitened))
 
     @classmethod
-    def merge(cls, parts: Iterable["Prototype"]) -> "Prototype":
-        first, *others = parts
-        if not others:
-            return first
-        photos = first.photos + sum(part.photos for part in others)
-        return cls(
-            sum((part.mean * part.photos for part in others), first.mean * first.photos) / photos, photos
-        )
+    def merge(cls, parts: Sequence["Prototype"]) -> "Prototype":
+        if len(parts) == 1:
+            return parts[0]
+        photos = sum(part.photos for part in parts)
+        return cls(np.sum([part.mean * part.photos for part in parts], 0) / photos, photos)
 
-    def rows(self, noise: np.ndarray) -> np.ndarray:
-        """The means over the lengths that they would have with endless photos, as noise adds noise / n."""
-        square = np.square(self.mean).sum(-1)
-        length = np.sqrt(np.maximum(square - noise / self.photos, LENGTH_FLOOR * square + 1e-12))
-        return self.mean / length[:, None]
+    def row(self, noise: float) -> np.ndarray:
+        """The mean over the length that endless photos would give it: n of them add noise / n to its square."""
+        square = float(np.square(self.mean).sum())
+        return self.mean / max(square - noise / self.photos, LENGTH_FLOOR * square, 1e-12) ** 0.5
 
 
 class Ranking(NamedTuple):
@@ -49,29 +43,29 @@ class Ranking(NamedTuple):
 class Table:
     """Adding or dropping a class takes the same time however many there are, and leaves the rest alone."""
 
-    def __init__(self, noise: np.ndarray, width: int) -> None:
+    def __init__(self, noise: float, width: int) -> None:
         self.names: list[str] = []
         self._noise = noise
         self._index: dict[str, int] = {}
         self._photos = np.empty(0, np.int64)
-        self._rows = np.empty((0, len(POSES), width), np.float32)
-        self._blends = np.empty((0, width), np.float32)
+        self._rows = np.empty((0, width), np.float32)
 
     def __contains__(self, name: str) -> bool:
         return name in self._index
 
-    def photos(self, indices: np.ndarray) -> np.ndarray:
-        return self._photos[indices]
+    def row(self, name: str) -> np.ndarray:
+        return self._rows[self._index[name]]
+
+    def photos(self, names: Sequence[str]) -> np.ndarray:
+        return self._photos[[self._index[name] for name in names]]
 
     def put(self, name: str, prototype: Prototype) -> None:
         index = self._index.setdefault(name, len(self.names))
         if index == len(self.names):
             self.names.append(name)
-        if index == len(self._photos):
-            self._photos, self._rows, self._blends = map(_grown, (self._photos, self._rows, self._blends))
-        self._photos[index] = prototype.photos
-        self._rows[index] = rows = prototype.rows(self._noise)
-        self._blends[index] = rows.mean(0)
+        if index == len(self._rows):
+            self._photos, self._rows = _grown(self._photos), _grown(self._rows)
+        self._photos[index], self._rows[index] = prototype.photos, prototype.row(self._noise)
 
     def drop(self, name: str) -> None:
         if name not in self._index:
@@ -79,23 +73,23 @@ class Table:
         index, last = self._index.pop(name), self.names.pop()
         if last != name:
             self.names[index], self._index[last] = last, index
-            for column in (self._photos, self._rows, self._blends):
-                column[index] = column[len(self.names)]
+            self._photos[index], self._rows[index] = (
+                self._photos[len(self.names)],
+                self._rows[len(self.names)],
+            )
 
     def rank(self, queries: np.ndarray) -> Ranking:
-        """Shortlist whitened (N, D) by one matrix product, then score those classes in their better pose.
-
-        A score does not depend on where its class sits in the table, to the last bit.
-        """
-        rough = queries @ self._blends[: len(self.names)].T
+        """The best `TOP` classes for whitened (N, D)."""
+        products = queries @ self._rows[: len(self.names)].T
         each = np.arange(len(queries))
-        indices = np.empty((len(queries), min(SHORTLIST, len(self.names))), np.intp)
+        indices = np.empty((len(queries), min(TOP, len(self.names))), np.intp)
         for place in range(indices.shape[1]):  # quicker than argpartition for so few
-            indices[:, place] = best = rough.argmax(1)
-            rough[each, best] = -np.inf
-        scores = np.einsum("nkpd,nd->nkp", self._rows[indices], queries).max(2)
-        order = np.argsort(-scores, axis=1)
-        return Ranking(indices[each[:, None], order], scores[each[:, None], order])
+            indices[:, place] = best = products.argmax(1)
+            products[each, best] = -np.inf
+        # Scored again, since the last bit of a matrix product depends on where a class sits in the table.
+        scores = np.einsum("nkd,nd->nk", self._rows[indices], queries)
+        order = each[:, None], np.argsort(-scores, axis=1)
+        return Ranking(indices[order], scores[order])
 
 
 def _grown(column: np.ndarray) -> np.ndarray:

@@ -8,8 +8,6 @@ import numpy as np
 Embed: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 VIEWS = 5
-# A class has a prototype for each pose, upright and turned: these mixes of the views.
-POSES = np.array([[0.4, 0.4, 0.2 / 3, 0.2 / 3, 0.2 / 3], [0.05, 0.05, 0.3, 0.3, 0.3]], np.float32)
 
 
 def embed_views(embed: Embed, pixels: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-POWER = 0.7  # evens out features that a few strong activations would dominate
+POWER = 0.7  # evens out rectified features, which a few strong activations dominate; it harms signed ones
 SHRINKAGE = 0.5  # added to each eigenvalue, as a share of their mean
 
 
@@ -13,20 +13,26 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
-def _compress(embeddings: np.ndarray) -> np.ndarray:
-    return unit(np.copysign(np.abs(embeddings) ** np.float32(POWER), embeddings))
+def _compress(embeddings: np.ndarray, power: float) -> np.ndarray:
+    """(..., D) to (N, D)."""
+    flat = embeddings.reshape(-1, embeddings.shape[-1])
+    return unit(np.copysign(np.abs(flat) ** np.float32(power), flat))
 
 
 @dataclass(frozen=True, eq=False)
 class Whitening:
-    """`centre` (D,) is the mean of class means; `matrix` (D, D) is ∝ (Σ + λI)^(-1/2), Σ within classes."""
+    """Raises embeddings to `power`, subtracts `centre` (D,) and multiplies by `matrix` (D, D).
 
+    `centre` is the mean of class means. `matrix` is ∝ (Σ + λI)^(-1/2), with Σ the covariance within classes.
+    """
+
+    power: float
     centre: np.ndarray
     matrix: np.ndarray
 
     def __call__(self, embeddings: np.ndarray) -> np.ndarray:
         """(..., D) to unit-length (..., D)."""
-        centred = _compress(embeddings).reshape(-1, len(self.centre)) - self.centre
+        centred = _compress(embeddings, self.power) - self.centre
         return unit(centred @ self.matrix).reshape(embeddings.shape)
 
     @classmethod
@@ -34,8 +40,12 @@ class Whitening:
         """From each class's (photos, views, D). What too few photos cannot tell is left as it is."""
         centre, matrix = np.zeros(width, np.float32), np.eye(width, dtype=np.float32)
         if not classes:
-            return cls(centre, matrix)
-        groups = [_compress(vectors).reshape(-1, width) for vectors in classes]
+            return cls(1.0, centre, matrix)
+        rectified = sum(vectors.sum() for vectors in classes) > 0.8 * sum(
+            np.abs(vectors).sum() for vectors in classes
+        )
+        power = POWER if rectified else 1.0
+        groups = [_compress(vectors, power) for vectors in classes]
         means = [group.mean(0) for group in groups]
         if len(groups) > 1:  # centring a lone class would leave nothing of it
             centre = np.mean(means, 0)
@@ -44,7 +54,7 @@ class Whitening:
         if variances.sum() > 1e-6:
             gains = (1 + variances / (SHRINKAGE * variances.sum() / width)) ** -0.5
             matrix += (directions * (gains - 1)) @ directions.T
-        return cls(centre, matrix)
+        return cls(power, centre, matrix)
 
 
 def _principal_axes(scatter: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
