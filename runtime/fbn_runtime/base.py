@@ -25,7 +25,7 @@ class BaseStatistics:
 
     @property
     def width(self) -> int:
-        return len(self.calibration.whitening.centre)
+        return self.calibration.width
 
     def prototypes(self) -> dict[str, Prototype]:
         return dict(zip(self.names, map(Prototype, self.means, self.photos.tolist()), strict=True))

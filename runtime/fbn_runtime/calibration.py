@@ -26,11 +26,15 @@ class Calibration:
     temperatures: np.ndarray
 
     def __post_init__(self) -> None:
-        width, levels = len(self.whitening.centre), len(self.shots)
+        width, levels = self.width, len(self.shots)
         expected = [(1,), (width,), (width, width), (1,), (levels,), (levels, len(SHARES)), (levels,)]
         arrays = self.arrays().values()
         if [array.shape for array in arrays] != expected or not all(np.isfinite(a).all() for a in arrays):
             raise ValueError("the calibration is malformed")
+
+    @property
+    def width(self) -> int:
+        return len(self.whitening.centre)
 
     def threshold(self, shots: np.ndarray, keep: float) -> np.ndarray:
         """The score that `keep` of the known objects reach, for classes of so many shots."""

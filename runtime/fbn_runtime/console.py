@@ -43,12 +43,23 @@ def progress_bar(items: Iterable[T], what: str, total: int | None = None) -> Ite
         return items
     from tqdm import tqdm
 
-    return tqdm(items, desc=what, total=total, leave=False, delay=0.5)
+    return tqdm(items, desc=what, total=total, leave=False)
+
+
+def echo(line: str, *, err: bool = False) -> None:
+    """Print a line without breaking a progress bar. A file name that is not Unicode is escaped."""
+    line = line.encode(errors="backslashreplace").decode()
+    if not (sys.stderr.isatty() and (err or sys.stdout.isatty())):
+        return click.echo(line, err=err)
+    from tqdm import tqdm
+
+    with tqdm.external_write_mode():
+        click.echo(line, err=err)
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(self.format(record), err=True)
+        echo(self.format(record), err=True)
 
 
 _NOTICES = _Notices()
@@ -81,3 +92,7 @@ class Command(click.Command):
 
 class Group(click.Group):
     command_class = Command
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"

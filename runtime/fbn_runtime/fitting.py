@@ -52,9 +52,7 @@ def fit_base(
         pixels, _ = preprocessing.read_all(_spread(sources, most))
         if not len(pixels):
             raise FbnError(f"The class {name!r} has no usable image. Mend or remove its folder.")
-        vectors.append(
-            np.concatenate([embed_views(embed, pixels[i : i + 16]) for i in range(0, len(pixels), 16)])
-        )
+        vectors.append(embed_views(embed, pixels))
         pixels, _ = preprocessing.read_all(_spread((unseen or {}).get(name, ()), most))
         queries.append(embed(pixels) if len(pixels) else vectors[-1][:0, 0])
 

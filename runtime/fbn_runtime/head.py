@@ -36,7 +36,7 @@ def confidence(scores: np.ndarray, none: np.ndarray, temperature: np.ndarray) ->
 class Head:
     def __init__(self, calibration: Calibration) -> None:
         self.calibration = calibration
-        self.table = Table(calibration.noise, len(calibration.whitening.centre))
+        self.table = Table(calibration.noise, calibration.width)
 
     @classmethod
     def from_base(cls, base: BaseStatistics) -> "Head":

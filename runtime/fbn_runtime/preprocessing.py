@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 MAX_SIZE = 2048
+BLANK_LEVELS = 8  # of 255
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,15 @@ class Preprocessing:
                 pixels[len(readable)] = result
                 readable.append(source)
         return pixels[: len(readable)], readable
+
+
+def is_blank(pixels: np.ndarray) -> bool:
+    """Whether `uint8` (H, W, 3) is one colour but for sensor noise, as under a lens cap or a flash."""
+    step = max(min(pixels.shape[:2]) // 32, 1)
+    if pixels[::step, ::step, 1].std() > BLANK_LEVELS:
+        return False
+    blocks = np.asarray(Image.fromarray(pixels).resize((8, 8), Image.Resampling.BOX))
+    return bool(np.ptp(blocks, axis=(0, 1)).max() <= BLANK_LEVELS)
 
 
 def read_ahead(read: Callable[[S], T], sources: Iterable[S]) -> Iterator[tuple[S, T | ImageError]]:

@@ -7,10 +7,17 @@ import numpy as np
 
 Embed: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
-VIEWS = 5
+VIEWS = 6
 
 
 def embed_views(embed: Embed, pixels: np.ndarray) -> np.ndarray:
-    """`uint8` (N, size, size, 3) to (N, VIEWS, D): upright, mirrored, and the three quarter turns."""
-    views = [pixels, pixels[:, :, ::-1], *(np.rot90(pixels, turns, (1, 2)) for turns in (1, 2, 3))]
-    return embed(np.stack(views, 1).reshape(-1, *pixels.shape[1:])).reshape(len(pixels), VIEWS, -1)
+    """`uint8` (N, size, size, 3) to (N, VIEWS, D): upright, mirrored, transposed, and three quarter turns."""
+    # As three-byte items, which NumPy moves several times faster than an axis of length three.
+    squares = np.ascontiguousarray(pixels).view("V3")
+    vectors = []
+    for start in range(0, len(squares), 16):
+        upright = squares[start : start + 16]
+        turned = (np.rot90(upright, turns, (1, 2)) for turns in (1, 2, 3))
+        views = np.stack([upright, upright[:, :, ::-1], upright.swapaxes(1, 2), *turned], 1)
+        vectors.append(embed(np.ascontiguousarray(views).view(np.uint8).reshape(-1, *pixels.shape[1:])))
+    return np.concatenate(vectors).reshape(len(pixels), VIEWS, -1)

@@ -1,0 +1,15 @@
+"""`fbn-edge`: the device's command."""
+
+import click
+
+from fbn_runtime.cli.doctor import doctor
+from fbn_runtime.cli.enroll import enroll
+from fbn_runtime.cli.evaluate import evaluate
+from fbn_runtime.cli.manage import list_classes, remove, rename, undo
+from fbn_runtime.cli.predict import predict
+
+
+@click.group(commands=[enroll, predict, evaluate, list_classes, rename, remove, undo, doctor])
+@click.version_option(package_name="fbn")
+def main() -> None:
+    """Teach a model new classes from a few photos, and recognise them."""

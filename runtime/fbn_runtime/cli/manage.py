@@ -1,0 +1,60 @@
+"""`fbn-edge list`, `rename`, `remove` and `undo`. None of them runs the model."""
+
+import json
+from dataclasses import asdict
+
+import click
+
+from fbn_runtime.cli.options import Device, device_command, json_option
+from fbn_runtime.console import count, echo
+
+UNDO = "`fbn-edge undo` takes this back."
+
+
+@device_command("list")
+@click.argument("name", required=False)
+@json_option
+def list_classes(device: Device, name: str | None, as_json: bool) -> None:
+    """Show the classes; or with NAME, the shots of one."""
+    gallery = device.open_gallery()
+    if name is None:
+        classes = gallery.classes()
+        records = [asdict(info) for info in classes]
+        lines = [f"{info.shots:5}  {'yes' if info.base else '':4}  {info.name}" for info in classes]
+        lines = ["shots  base  class", *lines] if lines else ["There are no classes yet. Enrol one."]
+    else:
+        shots = gallery.shots(gallery.existing(name))
+        records = [asdict(shot) for shot in shots]
+        lines = [f"{shot.id}  {shot.source or ''}" for shot in shots] or [f"{name} has no enrolled shots."]
+    echo(json.dumps(records) if as_json else "\n".join(lines))
+
+
+@device_command("rename")
+@click.argument("old")
+@click.argument("new")
+@click.option("--merge", is_flag=True, help="If NEW is a class already, join the two.")
+def rename(device: Device, old: str, new: str, merge: bool) -> None:
+    """Give a class, base or enrolled, another name."""
+    changed = device.open_gallery().rename(old, new, merge=merge)
+    echo(f"{old} is now {new}. {UNDO}" if changed else f"{old} has that name already.")
+
+
+@device_command("remove")
+@click.argument("name")
+@click.option(
+    "--shot", "shots", multiple=True, metavar="SHOT", help="Remove only this shot: its id, path or file name."
+)
+def remove(device: Device, name: str, shots: tuple[str, ...]) -> None:
+    """Remove a class, base or enrolled, or some of its shots."""
+    gallery = device.open_gallery()
+    if shots:
+        echo(f"Removed {count(gallery.remove_shots(name, shots), 'shot')} of {name}. {UNDO}")
+    else:
+        gallery.remove(name)
+        echo(f"Removed {name}. {UNDO}")
+
+
+@device_command("undo")
+def undo(device: Device) -> None:
+    """Take back the last change to the gallery. Repeat it to go further back."""
+    echo(f"Undone: {device.open_gallery().undo()}.")

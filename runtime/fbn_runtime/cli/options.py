@@ -1,0 +1,95 @@
+"""Options that several `fbn-edge` commands share."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fbn_runtime.backends import BACKENDS
+from fbn_runtime.bundle import Bundle
+from fbn_runtime.console import Command, progress_bar
+from fbn_runtime.gallery import Gallery
+from fbn_runtime.head import KEEP
+from fbn_runtime.images import Crop
+from fbn_runtime.recognizer import Recognizer
+
+PATH = click.Path(path_type=Path, readable=False)
+
+
+@dataclass(frozen=True)
+class Device:
+    """The model, gallery and backend that the user chose."""
+
+    model: Path
+    gallery: Path
+    backend: str
+
+    def open_recognizer(self, keep: float = KEEP, crop: Crop | None = None) -> Recognizer:
+        return Recognizer(self.model, self.gallery, self.backend, keep=keep, crop=crop, progress=progress_bar)
+
+    def open_gallery(self) -> Gallery:
+        return Gallery(self.gallery, Bundle.load(self.model).base_classes)
+
+
+def device_command(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a command that takes --model, --gallery and --backend, and gets them as a `Device`."""
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        @functools.wraps(function)
+        def run(model: Path, gallery: Path, backend: str, **options: Any) -> None:
+            function(Device(model, gallery, backend), **options)
+
+        command = click.command(name, cls=Command)(run)
+        for option, kind, default, text in (
+            ("model", PATH, "model.fbn", "The bundle."),
+            ("gallery", PATH, "gallery.db", "The file of enrolled classes."),
+            ("backend", click.Choice(["auto", *BACKENDS]), "auto", "auto is the fastest that works."),
+        ):
+            command.params.append(
+                click.Option(
+                    [f"--{option}"],
+                    type=kind,
+                    default=default,
+                    envvar=f"FBN_{option.upper()}",
+                    help=text,
+                    show_default=True,
+                    show_envvar=True,
+                )
+            )
+        return command
+
+    return decorate
+
+
+def _parse_crop(_context: click.Context, _option: click.Parameter, text: str | None) -> Crop | None:
+    if text is None:
+        return None
+    edges = [edge.strip() for edge in text.split(",")]
+    if len(edges) == 4 and all(edge.isdecimal() for edge in edges):
+        crop = Crop(*map(int, edges))
+        if crop.left < crop.right and crop.top < crop.bottom:
+            return crop
+    raise click.BadParameter(
+        f"{text!r} is no region; expected LEFT,TOP,RIGHT,BOTTOM in pixels, as in 0,0,1920,1020."
+    )
+
+
+crop_option = click.option(
+    "--crop",
+    metavar="LEFT,TOP,RIGHT,BOTTOM",
+    callback=_parse_crop,
+    envvar="FBN_CROP",
+    show_envvar=True,
+    help="Use only this region of each photo, in pixels.",
+)
+keep_option = click.option(
+    "--keep",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=KEEP,
+    show_default=True,
+    help="The share of known objects that get a label. Less rejects more strangers; 1 labels all but blank frames.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

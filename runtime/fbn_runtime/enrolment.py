@@ -1,0 +1,106 @@
+"""What an enrolment did, and what the user should know about the shots."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fbn_runtime.head import Candidate, Head
+from fbn_runtime.prototypes import Prototype, Table
+from fbn_runtime.whitening import unit
+
+USUAL_SHARE = 0.99  # a further shot disagrees with its class if it scores under this share of known objects
+
+
+class Skipped(NamedTuple):
+    source: str
+    reason: str
+
+
+class Shared(NamedTuple):
+    """A shot that was taken, though the class `other` has the same photo."""
+
+    source: str
+    other: str
+
+
+@dataclass
+class Enrolment:
+    """Images go by their paths, or as "image 1" and so on. `shots` is the class's count afterwards.
+
+    `outliers` were taken, but disagree with the other shots. `nearest` is the class most like this one.
+    """
+
+    name: str
+    shots: int = 0
+    taken: list[str] = field(default_factory=list)
+    duplicates: list[str] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    shared: list[Shared] = field(default_factory=list)
+    outliers: list[str] = field(default_factory=list)
+    nearest: Candidate | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "skipped": [skip._asdict() for skip in self.skipped],
+            "shared": [shot._asdict() for shot in self.shared],
+            "nearest": self.nearest and self.nearest._asdict(),
+        }
+
+
+def why_nothing(reports: Sequence[Enrolment]) -> str:
+    skipped = [skip for report in reports for skip in report.skipped]
+    if not skipped:
+        return "no image was found"
+    if len(skipped) <= 5:
+        return "; ".join(f"{skip.source} {skip.reason}" for skip in skipped)
+    reasons = Counter(skip.reason.partition(" (")[0] for skip in skipped)
+    return f"{len(skipped)} skipped: " + "; ".join(
+        f"{count} × {reason}" for reason, count in reasons.most_common()
+    )
+
+
+def review(reports: Sequence[Enrolment], vectors: Mapping[str, np.ndarray], head: Head) -> None:
+    """Fill in `outliers` and `nearest`, from each class's new (shots, views, D) and the head before the change."""
+    whitened = {name: head.calibration.whitening(shots) for name, shots in vectors.items()}
+    newcomers = Table(head.calibration.noise, head.calibration.width)
+    for name, shots in whitened.items():
+        if name not in head.table:
+            newcomers.put(name, Prototype.of(shots))
+    for report in reports:
+        if (shots := whitened.get(report.name)) is not None:
+            odd = (
+                _against_class(shots, report.name, head)
+                if report.name in head.table
+                else _against_each_other(shots)
+            )
+            report.outliers = [source for source, is_odd in zip(report.taken, odd, strict=True) if is_odd]
+            report.nearest = _nearest(shots[:, 0].mean(0), report.name, [head.table, newcomers])
+
+
+def _against_class(shots: np.ndarray, name: str, head: Head) -> np.ndarray:
+    return shots[:, 0] @ head.table.row(name) < head.calibration.threshold(
+        head.table.photos([name]), USUAL_SHARE
+    )
+
+
+def _against_each_other(shots: np.ndarray) -> np.ndarray:
+    """Compare each shot's likeness to the rest with the usual likeness. Two shots cannot outvote each other."""
+    if len(shots) < 3:
+        return np.zeros(len(shots), bool)
+    vectors = unit(shots.mean(1))
+    likeness = (vectors * unit(vectors.sum(0) - vectors)).sum(1)
+    usual = np.median(likeness)
+    return likeness < usual - np.clip(1.5 * (1 - usual), 0.02, 0.55 * abs(usual))
+
+
+def _nearest(query: np.ndarray, name: str, tables: Sequence[Table]) -> Candidate | None:
+    candidates = []
+    for table in tables:
+        indices, scores = table.rank(query[None])
+        candidates += map(Candidate, (table.names[index] for index in indices[0]), scores[0].tolist())
+    return max(
+        (other for other in candidates if other.label != name), key=lambda other: other.score, default=None
+    )

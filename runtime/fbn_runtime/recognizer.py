@@ -1,0 +1,219 @@
+"""The runtime's front door: enrol classes, and name what a photo shows."""
+
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fbn_runtime.backends import open_backend
+from fbn_runtime.bundle import Bundle
+from fbn_runtime.console import Progress, quietly
+from fbn_runtime.enrolment import Enrolment, Shared, Skipped, review, why_nothing
+from fbn_runtime.errors import FbnError, ImageError
+from fbn_runtime.folders import find_images
+from fbn_runtime.gallery import Gallery
+from fbn_runtime.gallery.derived import Derived
+from fbn_runtime.gallery.photos import Photo, encode, shrink
+from fbn_runtime.head import KEEP, Candidate, Decision
+from fbn_runtime.images import Crop, ImageSource, path_of
+from fbn_runtime.live_head import LiveHead
+from fbn_runtime.names import class_name
+from fbn_runtime.preprocessing import is_blank, read_ahead
+from fbn_runtime.views import embed_views
+
+Images: TypeAlias = ImageSource | Iterable[ImageSource]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`label` is None for an unknown object, and `top` ranks the likeliest classes either way.
+
+    `confidence` is the chance that `top[0]` is right. For an unreadable file, `error` says why.
+    """
+
+    path: str | None
+    label: str | None = None
+    confidence: float = 0.0
+    top: tuple[Candidate, ...] = ()
+    error: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        if self.error:
+            return {"path": self.path, "error": self.error}
+        top = [{"label": label, "score": round(score, 4)} for label, score in self.top]
+        return {"path": self.path, "label": self.label, "confidence": round(self.confidence, 4), "top": top}
+
+
+class _Shot(NamedTuple):
+    photo: Photo
+    path: str | None
+    vectors: np.ndarray
+
+
+class Recognizer:
+    """A bundle and a gallery. Threads may share one, and it sees other processes' changes on its next call.
+
+    An image is a path, bytes, a Pillow image or an RGB `uint8` array; a folder stands for its images.
+    `keep` is the share of known objects that should get a label, and `crop` the region of each image to use.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Bundle = "model.fbn",
+        gallery: str | os.PathLike[str] = "gallery.db",
+        backend: str = "auto",
+        *,
+        keep: float = KEEP,
+        crop: tuple[int, int, int, int] | None = None,
+        progress: Progress = quietly,
+    ) -> None:
+        if not 0 < keep <= 1:
+            raise FbnError(f"keep is {keep}; expected a share above 0 and at most 1.")
+        self.keep, self.crop, self._progress = keep, crop and Crop(*crop), progress
+        self.bundle = model if isinstance(model, Bundle) else Bundle.load(model)
+        self.gallery = Gallery(gallery, self.bundle.base_classes)
+        self.gallery.revision()  # a damaged one is reported before the backend takes its time
+        self.backend = open_backend(backend, self.bundle)
+        self._head = LiveHead(self.bundle, self.gallery, self.backend.embed, progress)
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> "Recognizer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.gallery.close()
+
+    def embed(self, images: Images) -> np.ndarray:
+        """The network's unit-length vectors (N, D), before whitening."""
+        vectors = [np.empty((0, self.bundle.width), np.float32)]
+        for batch in self._batches(images):
+            for source, pixels in batch:
+                if isinstance(pixels, ImageError):
+                    raise _named(source, pixels)
+            vectors.append(self._embed([pixels for _, pixels in batch]))
+        return np.concatenate(vectors)
+
+    def classify(self, embeddings: np.ndarray) -> list[Decision]:
+        """The head alone, on what `embed` gave."""
+        with self._lock:
+            return self._head.current().decide(embeddings, self.keep)
+
+    def predict(self, images: Images) -> list[Prediction]:
+        return list(self.predict_each(images))
+
+    def predict_each(self, images: Images) -> Iterator[Prediction]:
+        """`predict`, a few images at a time, so that memory stays flat however many there are."""
+        for batch in self._batches(images):
+            readable = [pixels for _, pixels in batch if not isinstance(pixels, ImageError)]
+            decisions = iter(self.classify(self._embed(readable)) if readable else ())
+            for source, pixels in batch:
+                if isinstance(pixels, ImageError):
+                    if not isinstance(source, bytes) and path_of(source) is None:
+                        raise _named(
+                            source, pixels
+                        )  # the program's mistake, which must not pass for "unknown"
+                    yield Prediction(path_of(source), error=str(pixels))
+                    continue
+                decision = next(decisions)
+                label, confidence = (None, 0.0) if is_blank(pixels) else (decision.label, decision.confidence)
+                yield Prediction(path_of(source), label, confidence, decision.top)
+
+    def enroll(self, name: str, images: Images, *, dry_run: bool = False) -> Enrolment:
+        """Add shots to a class, making it if it is new. With no usable image, raises and changes nothing."""
+        return self.enroll_classes({name: images}, dry_run=dry_run)[0]
+
+    def enroll_classes(self, classes: Mapping[str, Images], *, dry_run: bool = False) -> list[Enrolment]:
+        """`enroll` for several classes, as one change."""
+        sources: dict[str, list[ImageSource]] = {}
+        for name, images in classes.items():
+            sources.setdefault(class_name(name), []).extend(_each(images))
+        reports = {name: Enrolment(name) for name in sources}
+        shots = self._take(sources, reports)
+        if not any(report.taken or report.duplicates for report in reports.values()):
+            raise FbnError(
+                f"There is no usable image ({why_nothing(list(reports.values()))}). Nothing was changed."
+            )
+
+        vectors = {name: np.stack([shot.vectors for shot in taken]) for name, taken in shots.items()}
+        with self._lock:
+            review(list(reports.values()), vectors, self._head.current(save=False))
+            if shots and not dry_run:
+                self._store(shots)
+                self._head.current()
+        return list(reports.values())
+
+    def _take(
+        self, sources: Mapping[str, list[ImageSource]], reports: Mapping[str, Enrolment]
+    ) -> dict[str, list[_Shot]]:
+        """Read and embed the shots that are usable and new, and report on each."""
+        known = {name: {shot.id for shot in self.gallery.shots(name)} for name in sources}
+        places = [(name, number) for name, images in sources.items() for number in range(1, len(images) + 1)]
+        copies = read_ahead(self._copy, itertools.chain(*sources.values()))
+        shots: dict[str, list[_Shot]] = {}
+        for (name, number), (source, copy) in zip(
+            self._progress(places, "Enrolling", len(places)), copies, strict=True
+        ):
+            report, path = reports[name], path_of(source)
+            label = path or f"image {number}"
+            if isinstance(copy, ImageError):
+                report.skipped.append(Skipped(label, str(copy)))
+                continue
+            photo, pixels = copy
+            if photo.id in known[name]:
+                report.duplicates.append(label)
+                continue
+            known[name].add(photo.id)
+            report.taken.append(label)
+            report.shared += [Shared(label, other) for other in self.gallery.classes_with(photo.id)]
+            # Each photo is a batch of its own, so its vectors do not depend on what was enrolled with it.
+            shots.setdefault(name, []).append(
+                _Shot(photo, path, embed_views(self.backend.embed, pixels[None])[0])
+            )
+        for name, report in reports.items():
+            report.shots = len(known[name])
+        return shots
+
+    def _copy(self, source: ImageSource) -> tuple[Photo, np.ndarray]:
+        copy = shrink(source, self.crop)
+        pixels = self.bundle.preprocessing.pixels(copy)
+        if is_blank(pixels):
+            raise ImageError("is blank")
+        return encode(copy), pixels
+
+    def _store(self, shots: Mapping[str, list[_Shot]]) -> None:
+        rows = [(name, shot) for name, taken in shots.items() for shot in taken]
+        what = repr(rows[0][0]) if len(shots) == 1 else f"{len(shots)} classes"
+        with self.gallery.database.transaction(write=True):
+            self.gallery.add(((name, shot.photo, shot.path) for name, shot in rows), f"enrol {what}")
+            Derived(self.gallery, self.bundle).put_vectors({shot.photo.id: shot.vectors for _, shot in rows})
+
+    def _batches(self, images: Images) -> Iterator[list[tuple[ImageSource, Any]]]:
+        """Each image with its pixels, or with the `ImageError` that reading it raised."""
+        results = read_ahead(
+            lambda source: self.bundle.preprocessing.pixels(source, self.crop), _each(images)
+        )
+        while batch := list(itertools.islice(results, self.backend.batch)):
+            yield batch
+
+    def _embed(self, pixels: list[np.ndarray]) -> np.ndarray:
+        return self.backend.embed(np.stack(pixels))
+
+
+def _each(images: Images) -> Iterator[ImageSource]:
+    if isinstance(images, np.ndarray):
+        single = images.ndim != 4
+    else:
+        single = isinstance(images, str | bytes) or not isinstance(images, Iterable)
+    for image in [images] if single else images:  # type: ignore[union-attr]
+        if isinstance(image, str | os.PathLike):
+            yield from find_images([image])
+        else:
+            yield image  # type: ignore[misc]
+
+
+def _named(source: ImageSource, error: ImageError) -> ImageError:
+    return ImageError(f"{path_of(source) or 'The image'} {error}.")
