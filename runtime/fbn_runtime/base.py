@@ -20,6 +20,8 @@ class BaseStatistics:
 
     def __post_init__(self) -> None:
         count = len(set(self.names))
+        if not all(isinstance(name, str) for name in self.names):
+            raise ValueError("a class name is not text")
         if self.means.shape != (count, self.width) or self.photos.shape != (count,):
             raise ValueError("the base statistics do not fit the class names")
 

@@ -94,9 +94,7 @@ class Bundle:
         # Stored, since weights barely compress and inflating them would slow every start.
         with atomic_write(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
             for name, content in members.items():
-                archive.writestr(
-                    zipfile.ZipInfo(name), content
-                )  # a fixed date: equal bundles are equal files
+                archive.writestr(zipfile.ZipInfo(name), content)  # a fixed date: equal bundles are equal files
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Bundle":
@@ -124,11 +122,7 @@ class Bundle:
                 for name in archive.namelist()
                 if name.endswith(".npy")
             }
-            base = {
-                name.removeprefix("base/"): array
-                for name, array in arrays.items()
-                if name.startswith("base/")
-            }
+            base = {name.removeprefix("base/"): array for name, array in arrays.items() if name.startswith("base/")}
             names = manifest["base_classes"]
             return cls(
                 graph=archive.read("model.onnx"),
@@ -137,7 +131,7 @@ class Bundle:
                 source=manifest["source"],
                 probe_pixels=arrays["probes/pixels"],
                 probe_embeddings=arrays["probes/embeddings"],
-                base=BaseStatistics.from_arrays(names, base) if names else None,
+                base=BaseStatistics.from_arrays(names, base) if names or base else None,
             )
 
 

@@ -60,6 +60,4 @@ class Calibration:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Calibration":
         whitening = Whitening(arrays["power"].item(), arrays["centre"], arrays["matrix"])
-        return cls(
-            whitening, arrays["noise"].item(), arrays["shots"], arrays["quantiles"], arrays["temperatures"]
-        )
+        return cls(whitening, arrays["noise"].item(), arrays["shots"], arrays["quantiles"], arrays["temperatures"])

@@ -15,6 +15,7 @@ T = TypeVar("T")
 EXTRAS = {
     "cuda": "engine",
     "cv2": "bench",
+    "easyfsl": "bench",
     "matplotlib": "plot",
     "onnx": "engine",
     "onnxruntime": "cpu",

@@ -57,9 +57,7 @@ def why_nothing(reports: Sequence[Enrolment]) -> str:
     if len(skipped) <= 5:
         return "; ".join(f"{skip.source} {skip.reason}" for skip in skipped)
     reasons = Counter(skip.reason.partition(" (")[0] for skip in skipped)
-    return f"{len(skipped)} skipped: " + "; ".join(
-        f"{count} × {reason}" for reason, count in reasons.most_common()
-    )
+    return f"{len(skipped)} skipped: " + "; ".join(f"{count} × {reason}" for reason, count in reasons.most_common())
 
 
 def review(reports: Sequence[Enrolment], vectors: Mapping[str, np.ndarray], head: Head) -> None:
@@ -70,20 +68,15 @@ def review(reports: Sequence[Enrolment], vectors: Mapping[str, np.ndarray], head
         if name not in head.table:
             newcomers.put(name, Prototype.of(shots))
     for report in reports:
-        if (shots := whitened.get(report.name)) is not None:
-            odd = (
-                _against_class(shots, report.name, head)
-                if report.name in head.table
-                else _against_each_other(shots)
-            )
+        if report.taken:
+            shots = whitened[report.name]
+            odd = _against_class(shots, report.name, head) if report.name in head.table else _against_each_other(shots)
             report.outliers = [source for source, is_odd in zip(report.taken, odd, strict=True) if is_odd]
             report.nearest = _nearest(shots[:, 0].mean(0), report.name, [head.table, newcomers])
 
 
 def _against_class(shots: np.ndarray, name: str, head: Head) -> np.ndarray:
-    return shots[:, 0] @ head.table.row(name) < head.calibration.threshold(
-        head.table.photos([name]), USUAL_SHARE
-    )
+    return shots[:, 0] @ head.table.row(name) < head.calibration.threshold(head.table.photos([name]), USUAL_SHARE)
 
 
 def _against_each_other(shots: np.ndarray) -> np.ndarray:
@@ -93,14 +86,12 @@ def _against_each_other(shots: np.ndarray) -> np.ndarray:
     vectors = unit(shots.mean(1))
     likeness = (vectors * unit(vectors.sum(0) - vectors)).sum(1)
     usual = np.median(likeness)
-    return likeness < usual - np.clip(1.5 * (1 - usual), 0.02, 0.55 * abs(usual))
+    return likeness < usual - np.clip(1 - usual, 0.02, 0.75 * abs(usual))
 
 
 def _nearest(query: np.ndarray, name: str, tables: Sequence[Table]) -> Candidate | None:
-    candidates = []
+    candidates: list[Candidate] = []
     for table in tables:
         indices, scores = table.rank(query[None])
         candidates += map(Candidate, (table.names[index] for index in indices[0]), scores[0].tolist())
-    return max(
-        (other for other in candidates if other.label != name), key=lambda other: other.score, default=None
-    )
+    return max((other for other in candidates if other.label != name), key=lambda other: other.score, default=None)

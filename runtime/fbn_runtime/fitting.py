@@ -62,18 +62,15 @@ def fit_base(
 
 
 def _spread(items: Sequence[T], most: int) -> list[T]:
-    return [
-        items[index] for index in np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)
-    ]
+    return [items[index] for index in np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]
 
 
-def calibrate(
-    classes: Sequence[np.ndarray], width: int, unseen: Sequence[np.ndarray] | None = None
-) -> Calibration:
+def calibrate(classes: Sequence[np.ndarray], width: int, unseen: Sequence[np.ndarray] | None = None) -> Calibration:
     """From each class's (photos, views, D) in file order, and perhaps its `unseen` (photos, D)."""
+    centring = min((len(classes) - 1) / 8, 1)  # the mean of a few classes holds much of each one's own signal
     trials: dict[int, list[_Trial]] = {}
     for fold in range(FOLDS):
-        for shots, trial in _rehearse(classes, width, unseen, fold):
+        for shots, trial in _rehearse(classes, width, centring, unseen, fold):
             trials.setdefault(shots, []).append(trial)
 
     levels = sorted(trials)
@@ -81,7 +78,7 @@ def calibrate(
     if not fitted:  # one photo of each class says nothing of how a class varies, so nothing is unknown
         levels, fitted = [1], [(np.full(len(SHARES), -1.0), 8.0)]
     quantiles, temperatures = map(np.array, zip(*fitted, strict=True))
-    whitening = Whitening.fit(classes, width)
+    whitening = Whitening.fit(classes, width, centring)
     noise = _noise([whitening(vectors) for vectors in classes])
     return Calibration(whitening, noise, np.array(levels), quantiles, temperatures)
 
@@ -92,7 +89,7 @@ def _noise(whitened: Sequence[np.ndarray]) -> float:
 
 
 def _rehearse(
-    classes: Sequence[np.ndarray], width: int, unseen: Sequence[np.ndarray] | None, fold: int
+    classes: Sequence[np.ndarray], width: int, centring: float, unseen: Sequence[np.ndarray] | None, fold: int
 ) -> Iterator[tuple[int, _Trial]]:
     """Hold some photos and some whole classes out of the fit, enrol those classes, and score the photos.
 
@@ -109,9 +106,10 @@ def _rehearse(
     if not len(truth):
         return
     new = range(fold, len(classes), FOLDS) if len(classes) >= FOLDS else range(0)
-    whitening = Whitening.fit([vectors for index, vectors in enumerate(kept) if index not in new], width)
+    old = [index for index in range(len(classes)) if index not in new]
+    whitening = Whitening.fit([kept[index] for index in old], width, centring)
     kept, whitened = [whitening(vectors) for vectors in kept], whitening(np.concatenate(queries))
-    table = Table(_noise([vectors for index, vectors in enumerate(kept) if index not in new]), width)
+    table = Table(_noise([kept[index] for index in old]), width)
     for index, vectors in enumerate(kept):
         table.put(str(index), Prototype.of(vectors))
     photos = np.arange(len(truth)) * FOLDS + (fold if unseen is None else 0)
@@ -139,9 +137,7 @@ def _fit_level(trials: Sequence[_Trial]) -> tuple[np.ndarray, float]:
     top, count = scores[:, 0], len(np.unique(photos))
     # A few scores say little of a tail. Lean on a normal curve, as wide as its own uncertainty makes it.
     spread = np.sqrt((count * top.var() + 2 * (0.3 * max(1 - top.mean(), 0.02)) ** 2) / (count + 1))
-    normal = top.mean() + spread * (1 + 3 / count) * np.array(
-        [NormalDist().inv_cdf(share) for share in SHARES]
-    )
+    normal = top.mean() + spread * (1 + 3 / count) * np.array([NormalDist().inv_cdf(share) for share in SHARES])
     trust = min(count / ENOUGH, 1) ** 2
     quantiles = trust * np.quantile(top, SHARES) + (1 - trust) * normal
 

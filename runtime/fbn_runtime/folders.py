@@ -74,9 +74,7 @@ def class_folders(root: str | os.PathLike[str], split: str = "train") -> dict[st
         raise FbnError(f"{root} is not a folder; expected one with a sub-folder of photos for each class.")
     if has_split(root, "train"):
         if not has_split(root, split):
-            raise FbnError(
-                f"{root} has train/ but no {split}/ with images. Name the folder that holds the classes."
-            )
+            raise FbnError(f"{root} has train/ but no {split}/ with images. Name the folder that holds the classes.")
         root = root / split
 
     classes: dict[str, list[Path]] = {}

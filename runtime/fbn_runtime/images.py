@@ -143,9 +143,7 @@ def _to_rgb(image: Image.Image, deep: bool) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     elif deep and np.asarray(image)[..., :3].max() < 16:
-        raise ImageError(
-            "has 12-bit data in 16-bit colour channels, which shows as black; scale it to 16 bits"
-        )
+        raise ImageError("has 12-bit data in 16-bit colour channels, which shows as black; scale it to 16 bits")
     if image.has_transparency_data:
         layer = image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")

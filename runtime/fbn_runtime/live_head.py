@@ -120,15 +120,9 @@ class LiveHead:
     def _prototypes(self, names: list[str], head_id: str, calibration: Calibration) -> dict[str, Prototype]:
         """Of the shots of each class that has any."""
         cached = self._derived.prototypes(names, head_id)
-        photos = {
-            name: [shot.id for shot in self._gallery.shots(name)] for name in names if name not in cached
-        }
+        photos = {name: [shot.id for shot in self._gallery.shots(name)] for name in names if name not in cached}
         self._require(photo for group in photos.values() for photo in group)
-        made = {
-            name: Prototype.of(calibration.whitening(self._vectors(ids)))
-            for name, ids in photos.items()
-            if ids
-        }
+        made = {name: Prototype.of(calibration.whitening(self._vectors(ids))) for name, ids in photos.items() if ids}
         for name in names:
             self._unsaved.prototypes.pop(name, None)
         self._unsaved.prototypes |= made
@@ -141,9 +135,7 @@ class LiveHead:
 
     def _vectors(self, photos: list[str]) -> np.ndarray:
         fresh = self._unsaved.vectors
-        return np.stack(
-            [fresh[photo] if photo in fresh else self._derived.vectors(photo) for photo in photos]
-        )
+        return np.stack([fresh[photo] if photo in fresh else self._derived.vectors(photo) for photo in photos])
 
     def _embed_stored(self, photos: list[str]) -> set[str]:
         """Returns those that are gone, as when another process has just undone their enrolment."""

@@ -12,9 +12,7 @@ def class_name(text: str) -> str:
         raise FbnError(f"A class name is text, but {text!r} is of type {type(text).__name__}.")
     name = unicodedata.normalize("NFC", text).strip()
     if not name or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in name):
-        raise FbnError(
-            f"{text!r} cannot name a class; expected some Unicode text with no control characters."
-        )
+        raise FbnError(f"{text!r} cannot name a class; expected some Unicode text with no control characters.")
     return name
 
 

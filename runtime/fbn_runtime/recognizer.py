@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fbn_runtime.backends import open_backend
+from fbn_runtime.backends import Backend, open_backend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.enrolment import Enrolment, Shared, Skipped, review, why_nothing
@@ -65,7 +65,7 @@ class Recognizer:
         self,
         model: str | os.PathLike[str] | Bundle = "model.fbn",
         gallery: str | os.PathLike[str] = "gallery.db",
-        backend: str = "auto",
+        backend: str | Backend = "auto",
         *,
         keep: float = KEEP,
         crop: tuple[int, int, int, int] | None = None,
@@ -77,7 +77,7 @@ class Recognizer:
         self.bundle = model if isinstance(model, Bundle) else Bundle.load(model)
         self.gallery = Gallery(gallery, self.bundle.base_classes)
         self.gallery.revision()  # a damaged one is reported before the backend takes its time
-        self.backend = open_backend(backend, self.bundle)
+        self.backend = open_backend(backend, self.bundle) if isinstance(backend, str) else backend
         self._head = LiveHead(self.bundle, self.gallery, self.backend.embed, progress)
         self._lock = threading.Lock()
 
@@ -113,9 +113,7 @@ class Recognizer:
             for source, pixels in batch:
                 if isinstance(pixels, ImageError):
                     if not isinstance(source, bytes) and path_of(source) is None:
-                        raise _named(
-                            source, pixels
-                        )  # the program's mistake, which must not pass for "unknown"
+                        raise _named(source, pixels)  # the program's mistake, which must not pass for "unknown"
                     yield Prediction(path_of(source), error=str(pixels))
                     continue
                 decision = next(decisions)
@@ -134,9 +132,7 @@ class Recognizer:
         reports = {name: Enrolment(name) for name in sources}
         shots = self._take(sources, reports)
         if not any(report.taken or report.duplicates for report in reports.values()):
-            raise FbnError(
-                f"There is no usable image ({why_nothing(list(reports.values()))}). Nothing was changed."
-            )
+            raise FbnError(f"There is no usable image ({why_nothing(list(reports.values()))}). Nothing was changed.")
 
         vectors = {name: np.stack([shot.vectors for shot in taken]) for name, taken in shots.items()}
         with self._lock:
@@ -170,9 +166,7 @@ class Recognizer:
             report.taken.append(label)
             report.shared += [Shared(label, other) for other in self.gallery.classes_with(photo.id)]
             # Each photo is a batch of its own, so its vectors do not depend on what was enrolled with it.
-            shots.setdefault(name, []).append(
-                _Shot(photo, path, embed_views(self.backend.embed, pixels[None])[0])
-            )
+            shots.setdefault(name, []).append(_Shot(photo, path, embed_views(self.backend.embed, pixels[None])[0]))
         for name, report in reports.items():
             report.shots = len(known[name])
         return shots
@@ -193,9 +187,7 @@ class Recognizer:
 
     def _batches(self, images: Images) -> Iterator[list[tuple[ImageSource, Any]]]:
         """Each image with its pixels, or with the `ImageError` that reading it raised."""
-        results = read_ahead(
-            lambda source: self.bundle.preprocessing.pixels(source, self.crop), _each(images)
-        )
+        results = read_ahead(lambda source: self.bundle.preprocessing.pixels(source, self.crop), _each(images))
         while batch := list(itertools.islice(results, self.backend.batch)):
             yield batch
 

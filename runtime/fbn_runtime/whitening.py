@@ -23,7 +23,7 @@ def _compress(embeddings: np.ndarray, power: float) -> np.ndarray:
 class Whitening:
     """Raises embeddings to `power`, subtracts `centre` (D,) and multiplies by `matrix` (D, D).
 
-    `centre` is the mean of class means. `matrix` is ∝ (Σ + λI)^(-1/2), with Σ the covariance within classes.
+    `centre` is about the mean of class means. `matrix` is ∝ (Σ + λI)^(-1/2), with Σ the covariance within classes.
     """
 
     power: float
@@ -36,19 +36,16 @@ class Whitening:
         return unit(centred @ self.matrix).reshape(embeddings.shape)
 
     @classmethod
-    def fit(cls, classes: Sequence[np.ndarray], width: int) -> "Whitening":
-        """From each class's (photos, views, D). What too few photos cannot tell is left as it is."""
+    def fit(cls, classes: Sequence[np.ndarray], width: int, centring: float = 1.0) -> "Whitening":
+        """From each class's (photos, views, D). `centring` is the share of their mean to take away."""
         centre, matrix = np.zeros(width, np.float32), np.eye(width, dtype=np.float32)
         if not classes:
             return cls(1.0, centre, matrix)
-        rectified = sum(vectors.sum() for vectors in classes) > 0.8 * sum(
-            np.abs(vectors).sum() for vectors in classes
-        )
+        rectified = sum(vectors.sum() for vectors in classes) > 0.8 * sum(np.abs(vectors).sum() for vectors in classes)
         power = POWER if rectified else 1.0
         groups = [_compress(vectors, power) for vectors in classes]
         means = [group.mean(0) for group in groups]
-        if len(groups) > 1:  # centring a lone class would leave nothing of it
-            centre = np.mean(means, 0)
+        centre = centring * np.mean(means, 0)
         scatter = np.concatenate([group - mean for group, mean in zip(groups, means, strict=True)])
         variances, directions = _principal_axes(scatter)
         if variances.sum() > 1e-6:

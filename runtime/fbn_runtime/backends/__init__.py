@@ -36,9 +36,7 @@ def open_backend(name: str, bundle: "Bundle") -> Backend:
             reasons.append(f"{candidate}: {error}")
             continue
         if reasons:
-            logging.getLogger("fbn").warning(
-                "Using the %s backend. Passed over %s", candidate, " ".join(reasons)
-            )
+            logging.getLogger("fbn").warning("Using the %s backend. Passed over %s", candidate, " ".join(reasons))
         return backend
     raise FbnError(f"No backend can run the model. {' '.join(reasons)}")
 

@@ -17,9 +17,7 @@ from fbn_runtime.images import FORMATS
 @device_command("doctor")
 def doctor(device: Device) -> None:
     """Check the install, the model and the whole gallery. Exits 1 if this device cannot predict."""
-    _line(
-        "ok", "Python", f"{platform.python_version()}, NumPy {version('numpy')}, Pillow {version('pillow')}"
-    )
+    _line("ok", "Python", f"{platform.python_version()}, NumPy {version('numpy')}, Pillow {version('pillow')}")
     if "HEIF" not in FORMATS:
         _line("absent", "HEIC", "Phone photos need a decoder (pip install pi-heif).")
 

@@ -23,9 +23,7 @@ from fbn_runtime.images import Crop
 @json_option
 @keep_option
 @crop_option
-def evaluate(
-    device: Device, folder: Path, plot: Path | None, as_json: bool, keep: float, crop: Crop | None
-) -> None:
+def evaluate(device: Device, folder: Path, plot: Path | None, as_json: bool, keep: float, crop: Crop | None) -> None:
     """Measure accuracy on a folder that has a sub-folder for each class, or on its test/."""
     plots = plot and importlib.import_module("fbn_runtime.plots")  # fails before the long part
     classes = class_folders(folder, "test")
@@ -51,10 +49,7 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
         f"{report['mean_class_accuracy']:.1%} as a mean over classes."
     )
     if report["top1"] is not None:
-        yield (
-            f'With no "unknown" answers: {report["top1"]:.1%}. '
-            f"Calibration error {report['calibration_error']:.3f}."
-        )
+        yield (f'With no "unknown" answers: {report["top1"]:.1%}. Calibration error {report["calibration_error"]:.3f}.')
     yield "\nimages  accuracy  unknown  class"
     for row in report["classes"]:
         note = "" if row["known"] else '  (not enrolled, so "unknown" is right)'

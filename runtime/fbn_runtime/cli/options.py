@@ -72,9 +72,7 @@ def _parse_crop(_context: click.Context, _option: click.Parameter, text: str | N
         crop = Crop(*map(int, edges))
         if crop.left < crop.right and crop.top < crop.bottom:
             return crop
-    raise click.BadParameter(
-        f"{text!r} is no region; expected LEFT,TOP,RIGHT,BOTTOM in pixels, as in 0,0,1920,1020."
-    )
+    raise click.BadParameter(f"{text!r} is no region; expected LEFT,TOP,RIGHT,BOTTOM in pixels, as in 0,0,1920,1020.")
 
 
 crop_option = click.option(

@@ -58,9 +58,7 @@ class Gallery:
     def photos_by_class(self) -> dict[str, list[str]]:
         photos: dict[str, list[str]] = {}
         with self.database.transaction() as db:
-            for name, photo in db.execute(
-                "SELECT class, photo FROM shots WHERE removed IS NULL ORDER BY 1, 2"
-            ):
+            for name, photo in db.execute("SELECT class, photo FROM shots WHERE removed IS NULL ORDER BY 1, 2"):
                 photos.setdefault(name, []).append(photo)
         return photos
 
@@ -75,10 +73,7 @@ class Gallery:
             now = self.revision()
             if now.file != earlier.file or now.number < earlier.number:
                 return None
-            return [
-                name
-                for (name,) in db.execute("SELECT class FROM revisions WHERE number > ?", [earlier.number])
-            ]
+            return [name for (name,) in db.execute("SELECT class FROM revisions WHERE number > ?", [earlier.number])]
 
     def bases(self, base_classes: Iterable[str] | None = None) -> dict[str, list[str]]:
         """For each class that has any, the base classes that go by its name; by default, the model's."""
@@ -113,21 +108,21 @@ class Gallery:
             for name, photo, source in shots:
                 db.execute("INSERT OR IGNORE INTO photos VALUES (?, ?)", photo)
                 source = source and source.encode(errors="replace").decode()  # a file name may not be Unicode
-                db.execute(
-                    "INSERT OR IGNORE INTO shots VALUES (?, ?, ?, ?, NULL)", [name, photo.id, source, change]
-                )
+                db.execute("INSERT OR IGNORE INTO shots VALUES (?, ?, ?, ?, NULL)", [name, photo.id, source, change])
 
     def rename(self, old: str, new: str, *, merge: bool = False) -> bool:
         """With `merge`, `new` may be a class already, and gains all that `old` had. False if they are one."""
         old, new = self.existing(old), class_name(new)
         if old == new:
             return False
+
+        def check() -> None:
+            if self.existing(old) and not merge and self._exists(new):
+                raise FbnError(f"There is already a class {new!r}. To join the two, ask for a merge (--merge).")
+
+        check()  # before a change makes the file, and again once no other writer can interfere
         with self._change(f"rename {old!r} to {new!r}") as (db, change):
-            self.existing(old)
-            if not merge and self._exists(new):
-                raise FbnError(
-                    f"There is already a class {new!r}. To join the two, ask for a merge (--merge)."
-                )
+            check()
             db.execute(
                 "INSERT OR IGNORE INTO shots SELECT ?, photo, source, ?, NULL FROM shots"
                 " WHERE class = ? AND removed IS NULL",
@@ -190,11 +185,7 @@ class Gallery:
     def _find_shot(self, name: str, text: str) -> str:
         shots = self.shots(name)
         ends = Path(text).parts
-        found = [
-            shot.id
-            for shot in shots
-            if shot.source and ends and Path(shot.source).parts[-len(ends) :] == ends
-        ]
+        found = [shot.id for shot in shots if shot.source and ends and Path(shot.source).parts[-len(ends) :] == ends]
         found = found or [shot.id for shot in shots if shot.source == os.path.abspath(text)]  # noqa: PTH100
         found = found or [shot.id for shot in shots if len(text) >= 4 and shot.id.startswith(text)]
         if len(found) != 1:
@@ -208,16 +199,11 @@ class Gallery:
         """End the shots of `old`, and point its base classes, those of other models too, at `new`."""
         db.execute("UPDATE shots SET removed = ? WHERE class = ? AND removed IS NULL", [change, old])
         bases = {
-            base
-            for (base,) in db.execute(
-                "SELECT base FROM base_edits WHERE class = ? AND removed IS NULL", [old]
-            )
+            base for (base,) in db.execute("SELECT base FROM base_edits WHERE class = ? AND removed IS NULL", [old])
         }
         bases.update(self.bases().get(old, ()))
         db.execute("UPDATE base_edits SET removed = ? WHERE class = ? AND removed IS NULL", [change, old])
-        db.executemany(
-            "INSERT INTO base_edits VALUES (?, ?, ?, NULL)", [(base, new, change) for base in bases]
-        )
+        db.executemany("INSERT INTO base_edits VALUES (?, ?, ?, NULL)", [(base, new, change) for base in bases])
 
     @contextmanager
     def _change(self, summary: str) -> Iterator[tuple[sqlite3.Connection, int]]:

@@ -64,9 +64,7 @@ class Database:
             except sqlite3.OperationalError as error:
                 if str(error).startswith(("no such", "unsupported file format")):
                     raise self.damaged(error) from error
-                raise GalleryUnwritable(
-                    f"{self.path} cannot be used: {error}. Nothing was changed."
-                ) from error
+                raise GalleryUnwritable(f"{self.path} cannot be used: {error}. Nothing was changed.") from error
             except sqlite3.ProgrammingError:
                 raise
             except sqlite3.DatabaseError as error:
@@ -102,9 +100,7 @@ class Database:
             self.close()
         if self._connection is None and (create or inode is not None):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            connection = sqlite3.connect(
-                self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False
-            )
+            connection = sqlite3.connect(self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
             try:
                 status = self.path.stat()
                 connection.execute("PRAGMA synchronous = EXTRA")  # these boards lose power
@@ -119,9 +115,7 @@ class Database:
     def _has_schema(self, connection: sqlite3.Connection) -> bool:
         (application,) = connection.execute("PRAGMA application_id").fetchone()
         if application == APPLICATION_ID:
-            check_version(
-                self.path, "gallery", connection.execute("PRAGMA user_version").fetchone()[0], FORMAT
-            )
+            check_version(self.path, "gallery", connection.execute("PRAGMA user_version").fetchone()[0], FORMAT)
             return True
         if connection.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise FbnError(f"{self.path} is a database, but no fbn gallery. It was left as it is.")

@@ -78,11 +78,7 @@ class Derived:
     def lost_base_classes(self) -> str | None:
         """A notice that names the classes which only other models of this gallery know, if there are any."""
         with self._database.transaction() as db:
-            others = {
-                name
-                for (names,) in db.execute("SELECT base_classes FROM models")
-                for name in json.loads(names)
-            }
+            others = {name for (names,) in db.execute("SELECT base_classes FROM models") for name in json.loads(names)}
             lost = self._gallery.bases(others).keys() - {info.name for info in self._gallery.classes()}
         if not lost:
             return None
@@ -93,9 +89,7 @@ class Derived:
 
     def is_registered(self) -> bool:
         with self._database.transaction() as db:
-            return bool(
-                db.execute("SELECT 1 FROM models WHERE id = ? AND base_classes = ?", self._entry()).fetchone()
-            )
+            return bool(db.execute("SELECT 1 FROM models WHERE id = ? AND base_classes = ?", self._entry()).fetchone())
 
     def register(self) -> None:
         with self._database.transaction(write=True) as db:
