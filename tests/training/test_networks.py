@@ -24,17 +24,16 @@ def test_a_network_is_as_deep_as_its_name(arch, layers):
 
 
 @pytest.mark.parametrize("transforms", TRANSFORM_SETS)
-def test_the_last_stage_depends_on_every_weight(transforms):
+def test_the_embedding_depends_on_every_weight(transforms):
     embedder, pixels = build(transforms=transforms)
-    last = embedder.train()(torch.tensor(pixels))[:, -embedder.backbone.last_width :]
-    (last * torch.randn_like(last)).sum().backward()
+    embeddings = embedder.train()(torch.tensor(pixels))
+    (embeddings * torch.randn(2, embedder.backbone.width)).sum().backward()
     assert all(weight.grad.abs().sum() > 0 for weight in embedder.parameters())
 
 
 def test_banks_of_eight_hold_an_eighth_of_the_weights_of_a_plain_network():
     plain, banked = (
-        sum(weight.numel() for weight in build(width=16, transforms=name)[0].parameters())
-        for name in ("none", "rot8")
+        sum(weight.numel() for weight in build(width=16, transforms=name)[0].parameters()) for name in ("none", "rot8")
     )
     assert plain == 8 * banked
 

@@ -103,7 +103,7 @@ def test_each_photo_gets_a_view_of_its_own():
 
 def small_trainer(device="cpu", **settings):
     recipe = Recipe(**{"size": 8, "width": 8, "epochs": 30, "crop": 1, "rotation": 0, **settings})
-    return Trainer(recipe, noise(8), np.arange(8) % 2, torch.device(device))
+    return Trainer(recipe, noise(8, recipe.size), np.arange(8) % 2, torch.device(device))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -119,6 +119,13 @@ def test_the_seed_decides_and_the_callers_generator_is_left_alone():
     losses = [small_trainer(seed=seed).run_epoch() for seed in (1, 1, 2)]
     assert losses[0] == losses[1] != losses[2]
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_after_one_step_the_finished_network_answers_as_it_does_in_training():
+    trainer = small_trainer(epochs=1, size=16)
+    trainer.run_epoch()
+    finished = trainer.finish().embed(trainer.pixels.numpy())
+    np.testing.assert_allclose(finished, trainer.embedder.train()(trainer.pixels).detach(), atol=5e-3)
 
 
 def test_divergence_is_an_error():

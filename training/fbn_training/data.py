@@ -76,6 +76,4 @@ class Photos:
         return np.arange(len(self)) - np.searchsorted(self.labels, self.labels)
 
     def _rows(self, rows: np.ndarray) -> "Photos":
-        return Photos(
-            self.names, tuple(self.paths[row] for row in rows), self.pixels[rows], self.labels[rows]
-        )
+        return Photos(self.names, tuple(self.paths[row] for row in rows), self.pixels[rows], self.labels[rows])

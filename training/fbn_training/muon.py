@@ -13,9 +13,7 @@ from torch import Tensor, nn
 class Muon(torch.optim.Optimizer):
     """For weights (out, ...), each read as a matrix with a row per filter. `dtype` is for the iteration."""
 
-    def __init__(
-        self, weights: Iterable[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, weights: Iterable[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
         super().__init__(weights, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.9})
         self.dtype = dtype
 

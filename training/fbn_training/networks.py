@@ -59,9 +59,9 @@ class Architecture:
 
 
 class ResNet(nn.Module):
-    """(N, 3, size, size) to (N, D): the spatial means of the last stages, each of unit length, side by side.
+    """(N, 3, size, size) to (N, `width`): the spatial means of the last stages, each of unit length, side by side.
 
-    The last stage comes last. It knows little but the base classes, so new classes need the earlier ones.
+    The last stage knows little but the base classes; the earlier ones help to tell new classes apart.
     """
 
     def __init__(self, architecture: Architecture) -> None:
@@ -77,13 +77,12 @@ class ResNet(nn.Module):
                 filters *= 2
             else:
                 stage.append(Block(architecture, filters, filters))
-            self.stages.append(
-                stage.extend([Block(architecture, filters, filters) for _ in range(count - 1)])
-            )
+            self.stages.append(stage.extend([Block(architecture, filters, filters) for _ in range(count - 1)]))
         pooled = architecture.invariant and architecture.copies > 1
         modes = ("mean", "max") if pooled else ()
         self.pools = nn.ModuleList(OrientationPool(architecture.copies, mode) for mode in modes)
-        self.last_width = filters * (len(modes) or architecture.copies)
+        pooled_filters = sum(filters >> back for back in range(POOLED_STAGES))
+        self.width = pooled_filters * (len(modes) or architecture.copies)
 
     def forward(self, images: Tensor) -> Tensor:
         maps = [self.stem(images)]

@@ -24,9 +24,7 @@ def _rule(expected: str, accepts: Callable[[Any], bool]) -> dict[str, Any]:
 
 def _number(default: float | None, low: float, high: float = math.inf, whole: bool = False) -> Any:
     def accepts(value: Any) -> bool:
-        return (
-            type(value) in ((int,) if whole else (int, float)) and low <= value <= high and value < math.inf
-        )
+        return type(value) in ((int,) if whole else (int, float)) and low <= value <= high and value < math.inf
 
     span = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
     return field(default=default, metadata=_rule(f"a {'whole ' * whole}number {span}", accepts))

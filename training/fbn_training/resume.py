@@ -52,11 +52,7 @@ class EarlierRun:
 
     def check_recipe(self, recipe: Recipe) -> None:
         before, now = asdict(self.recipe), asdict(recipe)
-        changes = [
-            f"{key} was {_shown(before[key])}, now {_shown(now[key])}"
-            for key in now
-            if now[key] != before[key]
-        ]
+        changes = [f"{key} was {_shown(before[key])}, now {_shown(now[key])}" for key in now if now[key] != before[key]]
         if changes:
             self._refuse(f"other settings ({'; '.join(changes)})")
 
@@ -66,8 +62,7 @@ class EarlierRun:
 
     def _refuse(self, difference: str) -> None:
         raise FbnError(
-            f"Cannot resume: {self.path} comes from {difference}. "
-            "Undo the change, or start again without --resume."
+            f"Cannot resume: {self.path} comes from {difference}. Undo the change, or start again without --resume."
         )
 
 

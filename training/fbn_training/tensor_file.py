@@ -36,7 +36,8 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tenso
             if header.get("kind") != kind:
                 raise FbnError(f"{path} holds tensors, but it is not a {kind} that fbn-train wrote.")
             check_version(path, kind, header["format"], FORMAT)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copies, as the originals are mapped from a file that someone may overwrite.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if header["sha256"] != digest(header["record"], tensors):
             raise ValueError("its checksum is wrong")
     except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.swa_utils import update_bn
 
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.errors import FbnError
 from fbn_training import augment
+from fbn_training.embedder import Embedder
 from fbn_training.losses import Objective
 from fbn_training.muon import Muon
 from fbn_training.networks import Architecture
@@ -17,6 +19,7 @@ from fbn_training.tensor_file import prefixed, section
 
 WARM_UP, COOL_DOWN = 0.05, 0.7  # shares of the run in which the learning rate rises from, and falls to, zero
 ADAM_RATIO = 0.15  # of the learning rate, for all that is not a filter
+NORM_PHOTOS = 1024
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -45,7 +48,7 @@ class Trainer:
             self.architecture = Architecture.of(recipe)
             self.embedder = self.architecture.build().to(device)
             self.objective = Objective(
-                self.embedder.backbone.last_width, labels.max() + 1, len(labels), recipe.scale, recipe.gamma
+                self.embedder.backbone.width, labels.max() + 1, len(labels), recipe.scale, recipe.gamma
             ).to(device)
 
         parameters = [*self.embedder.parameters(), *self.objective.parameters()]
@@ -80,12 +83,23 @@ class Trainer:
         images = augment.apply(self.pixels[rows], views)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             embeddings = self.embedder(images)
-        loss = self.objective(embeddings[:, -self.embedder.backbone.last_width :], self.labels[rows], rows)
+        loss = self.objective(embeddings, self.labels[rows], rows)
         loss.backward()
         for optimiser in self.optimisers.values():
             optimiser.step()
             optimiser.zero_grad()
         return loss.detach()
+
+    def finish(self) -> Embedder:
+        """The network in eval mode, with batch-norm statistics from photos as they are, not from views.
+
+        The running ones also lag behind the weights, which ruins a run of few steps.
+        """
+        order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(self.recipe.seed))
+        rows = order[:NORM_PHOTOS].to(self.device)
+        batches = rows.tensor_split(max(len(rows) // self.recipe.batch_size, 1))
+        update_bn((self.pixels[batch] for batch in batches), self.embedder)
+        return self.embedder.eval()
 
     def _set_rate(self, done: float) -> None:
         factor = min(done / WARM_UP, 1, (1 - done) / COOL_DOWN)

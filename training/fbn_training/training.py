@@ -81,19 +81,15 @@ def train(
             log.warning("Starting again. To go on with the unfinished run, stop now and add --resume.")
         _run_epochs(trainer, lambda: resume.save_snapshot(out, run, trainer.state()), progress)
 
-        embedder = trainer.embedder.eval()
-        base = fit_base(
-            embedder.embed, preprocessing, trained.by_class(), held_out.by_class() or None, progress
-        )
+        embedder = trainer.finish()
+        base = fit_base(embedder.embed, preprocessing, trained.by_class(), held_out.by_class() or None, progress)
         sample = photos.sample(int(np.clip(SAMPLE_BYTES // photos.pixels[0].nbytes, *SAMPLE_COUNTS)))
         checkpoint = Checkpoint(trainer.architecture, embedder, base, sample.pixels, sample.labels, run)
         checkpoint.save(out)
         resume.snapshot_path(out).unlink(missing_ok=True)
 
     if has_split(data, "test"):
-        return _accuracy(
-            checkpoint, Photos.read(class_folders(data, "test"), preprocessing, progress), "test"
-        )
+        return _accuracy(checkpoint, Photos.read(class_folders(data, "test"), preprocessing, progress), "test")
     return _accuracy(checkpoint, held_out, "held-out")
 
 
