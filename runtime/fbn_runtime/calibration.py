@@ -9,6 +9,7 @@ from fbn_runtime.whitening import Whitening
 
 # The shares of known objects that score below each of `Calibration.quantiles`.
 SHARES = np.array([0.001, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 0.99])
+NO_THRESHOLD = -10.0  # below any score
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,11 @@ class Calibration:
     @property
     def width(self) -> int:
         return len(self.whitening.centre)
+
+    @property
+    def can_reject(self) -> bool:
+        """False if it was fitted to one photo of each class, which says nothing of how a class varies."""
+        return bool(self.quantiles.max() > NO_THRESHOLD)
 
     def threshold(self, shots: np.ndarray, keep: float) -> np.ndarray:
         """The score that `keep` of the known objects reach, for classes of so many shots."""

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from fbn_runtime.base import BaseStatistics
-from fbn_runtime.calibration import SHARES, Calibration
+from fbn_runtime.calibration import NO_THRESHOLD, SHARES, Calibration
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head import NONE_OF_THESE, confidence
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 PHOTOS_A_CLASS = 100
 PHOTOS_IN_ALL = 10_000
-FOLDS = 4
+FOLDS = 3
 SHOTS = (1, 2, 5, 20)  # the enrolments that are rehearsed
 DRAWS = 8
 ENOUGH = 100  # held-out photos from which on their scores' quantiles are taken as they are
@@ -75,8 +75,8 @@ def calibrate(classes: Sequence[np.ndarray], width: int, unseen: Sequence[np.nda
 
     levels = sorted(trials)
     fitted = [_fit_level(trials[shots]) for shots in levels]
-    if not fitted:  # one photo of each class says nothing of how a class varies, so nothing is unknown
-        levels, fitted = [1], [(np.full(len(SHARES), -1.0), 8.0)]
+    if not fitted:
+        levels, fitted = [1], [(np.full(len(SHARES), NO_THRESHOLD), 8.0)]
     quantiles, temperatures = map(np.array, zip(*fitted, strict=True))
     whitening = Whitening.fit(classes, width, centring)
     noise = _noise([whitening(vectors) for vectors in classes])
@@ -98,14 +98,12 @@ def _rehearse(
     kept, queries = list(classes), list(unseen or ())
     if unseen is None:
         for index, vectors in enumerate(classes):
-            # Neighbouring files are often frames of one clip, so a fold is a run of them.
-            held = (np.arange(len(vectors)) * FOLDS // len(vectors) == fold) & (len(vectors) > 1)
-            kept[index] = vectors[~held]
-            queries.append(vectors[held, 0])
+            kept[index], held = _hold_out(vectors, fold)
+            queries.append(held[:, 0])
     truth = np.repeat(np.arange(len(classes)), [len(vectors) for vectors in queries])
     if not len(truth):
         return
-    new = range(fold, len(classes), FOLDS) if len(classes) >= FOLDS else range(0)
+    new = range(fold, len(classes), FOLDS) if len(classes) > FOLDS else range(0)
     old = [index for index in range(len(classes)) if index not in new]
     whitening = Whitening.fit([kept[index] for index in old], width, centring)
     kept, whitened = [whitening(vectors) for vectors in kept], whitening(np.concatenate(queries))
@@ -129,6 +127,14 @@ def _rehearse(
                 table.put(str(index), Prototype.of(kept[index][random.permutation(len(kept[index]))[:shots]]))
             if len((trial := won_by(enrolled)).right):
                 yield shots, trial
+
+
+def _hold_out(vectors: np.ndarray, fold: int) -> tuple[np.ndarray, np.ndarray]:
+    """The photos kept and those held. Neighbouring files are often frames of one clip, so a gap parts them."""
+    count = len(vectors)
+    start, stop = (count * fold // FOLDS, count * (fold + 1) // FOLDS) if count > 1 else (0, 0)
+    gap = count // 12
+    return np.concatenate([vectors[: max(start - gap, 0)], vectors[stop + gap :]]), vectors[start:stop]
 
 
 def _fit_level(trials: Sequence[_Trial]) -> tuple[np.ndarray, float]:

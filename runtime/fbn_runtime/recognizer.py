@@ -1,6 +1,7 @@
 """The runtime's front door: enrol classes, and name what a photo shows."""
 
 import itertools
+import logging
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -139,7 +140,8 @@ class Recognizer:
             review(list(reports.values()), vectors, self._head.current(save=False))
             if shots and not dry_run:
                 self._store(shots)
-                self._head.current()
+                if not self._head.current().calibration.can_reject:
+                    logging.getLogger("fbn").warning("Until a class has two shots, only blank frames are unknown.")
         return list(reports.values())
 
     def _take(
