@@ -47,9 +47,13 @@ def _open(name: str, bundle: "Bundle") -> Backend:
 
         return TensorRTBackend(bundle)
 
+    if name == "cpu":  # which is what export itself checked the probes on
+        from fbn_runtime.backends.cpu_cache import open_cpu
+
+        return open_cpu(bundle)
+
     from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 
     backend = OnnxRuntimeBackend(bundle.graph, name)
-    if name == "cuda":  # the CPU is what export itself checked the probes on
-        bundle.check(backend.embed, bundle.precision)
+    bundle.check(backend.embed, bundle.precision)
     return backend

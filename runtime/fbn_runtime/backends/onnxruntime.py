@@ -1,30 +1,46 @@
 """The graph on ONNX Runtime: on the CPU, or on a GPU through onnxruntime-gpu."""
 
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
 import numpy as np
 
 from fbn_runtime.errors import FbnError
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+# The two constants that are the zero point of every activation in an INT8 graph. The second follows a ReLU.
+SIGNED_ZERO, UNSIGNED_ZERO = "zero_point/signed", "zero_point/unsigned"
 
 
 class OnnxRuntimeBackend:
-    def __init__(self, graph: bytes, device: str = "cpu") -> None:
+    """`graph` is a bundle's, or the file that an earlier backend on this machine was told to `save_to`."""
+
+    def __init__(self, graph: bytes | Path, device: str = "cpu", save_to: Path | None = None) -> None:
         self.name = device
         self.batch = 32 if device == "cuda" else 8
-        try:
-            import onnxruntime
-        except ImportError as error:
-            package = "onnxruntime-gpu" if device == "cuda" else "onnxruntime"
-            raise FbnError(f"ONNX Runtime is not installed (pip install {package}).") from error
-
+        onnxruntime = load_onnxruntime(device)
         provider = _PROVIDERS[device]
         if provider not in onnxruntime.get_available_providers():
             raise FbnError("This ONNX Runtime has no CUDA support (onnxruntime-gpu has).")
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        settings = {"use_tf32": "0"} if device == "cuda" else {}
+
+        options = _session_options(onnxruntime)
+        if isinstance(graph, Path):
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        elif device == "cpu":
+            graph = with_unsigned_activations(graph)
+        if save_to:  # with the weights in a file of their own, which is then mapped and not copied
+            options.optimized_model_filepath = str(save_to)
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         try:
-            self._session = onnxruntime.InferenceSession(graph, options, providers=[(provider, settings)])
+            self._session = onnxruntime.InferenceSession(
+                graph,
+                options,
+                providers=[(provider, {"use_tf32": "0"} if device == "cuda" else {})],
+                disabled_optimizers=["QDQPropagationTransformer"],  # it hands float pools to a slow integer kernel
+                enable_fallback=False,
+            )
         except Exception as error:  # its exceptions share no base
             raise FbnError(f"ONNX Runtime cannot load the graph: {error}") from error
         if provider not in self._session.get_providers():  # it drops to the CPU with only a warning
@@ -32,4 +48,56 @@ class OnnxRuntimeBackend:
 
     def embed(self, pixels: np.ndarray) -> np.ndarray:
         batches = (pixels[start : start + self.batch] for start in range(0, len(pixels), self.batch))
-        return np.concatenate([self._session.run(None, {"images": batch})[0] for batch in batches])
+        try:
+            return np.concatenate([self._session.run(None, {"images": batch})[0] for batch in batches])
+        except Exception as error:
+            raise FbnError(f"ONNX Runtime cannot run the graph: {error}") from error
+
+
+def load_onnxruntime(device: str = "cpu") -> ModuleType:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        package = "onnxruntime-gpu" if device == "cuda" else "onnxruntime"
+        raise FbnError(f"ONNX Runtime is not installed (pip install {package}).") from error
+    return onnxruntime
+
+
+def _session_options(onnxruntime: ModuleType) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # errors arrive as exceptions
+    # Left to itself it starts a thread for each of the machine's cores, even those that this process may not use.
+    if hasattr(os, "sched_getaffinity") and (cores := len(os.sched_getaffinity(0))) != os.cpu_count():
+        options.intra_op_num_threads = cores
+    # Between images, the cores belong to the decoders.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if "vnni" not in cpu_features():  # x86's fastest integer kernels then overflow; other CPUs ignore this
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    return options
+
+
+def cpu_features() -> str:
+    """The instruction sets as Linux lists them, or nothing on other systems."""
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    except OSError:
+        return ""
+
+
+def with_unsigned_activations(graph: bytes) -> bytes:
+    """An INT8 graph that holds its activations as `uint8`, with the same steps. Other graphs are unchanged.
+
+    TensorRT takes only `int8` with zero point 0. On that, ONNX Runtime leaves most layers in float, and gains
+    nothing. Swapping two constants for others of the same length needs no parser, which keeps the `onnx`
+    package off the device.
+    """
+
+    def scalar(name: str, data_type: int, value: int) -> bytes:
+        """A serialised TensorProto: its fields `data_type`, `name` and `raw_data`."""
+        return b"\x10%cB%c%sJ\x01%c" % (data_type, len(name), name.encode(), value)
+
+    uint8, int8 = 2, 3
+    for name, zero in ((SIGNED_ZERO, 128), (UNSIGNED_ZERO, 0)):
+        graph = graph.replace(scalar(name, int8, 0), scalar(name, uint8, zero))
+    return graph

@@ -1,0 +1,135 @@
+"""From a source to a checked bundle, in memory."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fbn_export.parity import PARITY_IMAGES, Parity, largest_error
+from fbn_export.samples import Sample, draw_sample, generated_images
+from fbn_export.sources import TIMM, Source, open_source
+from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
+from fbn_runtime.base import BaseStatistics
+from fbn_runtime.bundle import TOLERANCE, Bundle
+from fbn_runtime.console import Progress, quietly
+from fbn_runtime.errors import FbnError
+from fbn_runtime.fitting import fit_base
+from fbn_runtime.folders import class_folders
+from fbn_runtime.views import Embed
+
+if TYPE_CHECKING:
+    from fbn_export.int8.search import Cost
+
+INT8_IMAGES = 500
+PROBES = 3
+
+
+@dataclass(frozen=True)
+class Export:
+    """There is no `parity` for a bundle that needed no change, and a `cost` only where INT8 was calibrated."""
+
+    bundle: Bundle
+    parity: Parity | None = None
+    cost: "Cost | None" = None
+
+
+def make_bundle(
+    source: str,
+    precision: str | None = None,
+    base: Path | None = None,
+    size: int | None = None,
+    folded: bool = False,
+    progress: Progress = quietly,
+) -> Export:
+    """`source` is a checkpoint, a bundle or `timm:NAME`, and keeps its `precision` unless one is given.
+
+    `base` holds class folders. `folded` turns filter banks into plain convolutions, as INT8 always does.
+    """
+    classes = class_folders(base) if base else {}
+    if precision == "int8" and source.startswith(TIMM) and not classes:
+        raise _needs_images()
+    network = open_source(source, size, refit=bool(classes))
+    precision = precision or network.precision
+    if network.bundle and precision == network.precision and not classes and not folded:
+        return Export(network.bundle)
+
+    sample = network.sample
+    if classes:
+        count = INT8_IMAGES if precision == "int8" else PARITY_IMAGES
+        sample = draw_sample(classes, network.preprocessing, count)
+    graph, cost = _convert(network, precision, folded, sample, progress)
+    embed = OnnxRuntimeBackend(graph).embed
+    pixels, expected, images = _expectation(network, sample)
+    error = largest_error(embed, pixels, expected, precision)
+    reference = "the source bundle" if network.bundle else "torch"
+    statistics = _fit(network, embed, classes, progress) if classes else network.base
+    # The probes hold the source's own answers, so that errors cannot add up from step to step.
+    probes = pixels[:PROBES], expected[:PROBES]
+    return Export(
+        Bundle(graph, network.preprocessing, precision, network.name, *probes, statistics),
+        Parity(error, TOLERANCE[precision], reference, f"{len(pixels)} {images}"),
+        cost,
+    )
+
+
+def _needs_images() -> FbnError:
+    return FbnError("INT8 is calibrated and measured on real images, and there are none. Add --base DIR.")
+
+
+def _convert(
+    network: Source, precision: str, folded: bool, sample: Sample | None, progress: Progress
+) -> tuple[bytes, "Cost | None"]:
+    if precision == network.precision and not folded:
+        return network.graph, None
+    if network.precision not in ("fp32", precision):
+        raise FbnError(
+            f"The bundle is {network.precision.upper()}, and only FP32 converts to another precision. "
+            f"Export {network.name} again."
+        )
+    import onnx
+
+    from fbn_runtime.graphs.bank import fold
+    from fbn_runtime.graphs.half import to_half
+
+    model = onnx.load_from_string(network.graph)
+    if folded or precision == "int8":
+        model = fold(model)
+    if precision == network.precision:
+        return model.SerializeToString(), None
+    if precision == "fp16":
+        return to_half(model).SerializeToString(), None
+    if sample is None:
+        raise _needs_images()
+    from fbn_export.int8.search import quantise
+
+    return quantise(model, sample, progress)
+
+
+def _expectation(network: Source, sample: Sample | None) -> tuple[np.ndarray, np.ndarray, str]:
+    """Images, the embeddings that they should get, and what kind of images they are."""
+    if sample and network.precision == "fp32":
+        pixels, kind = sample.pixels[:PARITY_IMAGES], "real images"
+    elif network.bundle:
+        return network.bundle.probe_pixels, network.bundle.probe_embeddings, "probes"
+    else:
+        pixels = generated_images(network.preprocessing.size, PARITY_IMAGES // 2)
+        kind = "generated images, as there is no --base"
+    return pixels, network.reference(pixels), kind
+
+
+def _fit(network: Source, embed: Embed, classes: Mapping[str, Sequence[Path]], progress: Progress) -> BaseStatistics:
+    """Base statistics through the graph that will be deployed. Trained-on images must not set thresholds."""
+    if network.hold_out is not None:
+        from fbn_training.data import Photos
+
+        trained, unseen = Photos.read(classes, network.preprocessing, progress).split(network.hold_out)
+        return fit_base(embed, network.preprocessing, trained.by_class(), unseen.by_class() or None, progress)
+    if network.base and network.base.names == tuple(classes) and not network.name.startswith(TIMM):
+        logging.getLogger("fbn").info(
+            "Kept the base statistics from training: a bundle does not say which photos it was trained on."
+        )
+        return network.base
+    return fit_base(embed, network.preprocessing, classes, progress=progress)

@@ -1,0 +1,127 @@
+"""`fbn-export`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+from click.core import ParameterSource
+
+from fbn_plugins.files import atomic_write
+from fbn_runtime.console import Command, progress_bar
+
+if TYPE_CHECKING:
+    from fbn_export.bundling import Export
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command(cls=Command)
+@click.argument("source", default="model.safetensors")
+@click.option(
+    "--to",
+    "target",
+    type=click.Choice(["onnx", "trt"]),
+    default="onnx",
+    show_default=True,
+    help="onnx writes the bundle; trt also builds a TensorRT engine for this GPU.",
+)
+@click.option(
+    "--precision",
+    type=click.Choice(["fp32", "fp16", "int8"]),
+    help="[default: FP16 on a GPU, FP32 on a CPU]",
+)
+@click.option(
+    "--lowering",
+    type=click.Choice(["auto", "plugin", "folded"]),
+    default="auto",
+    show_default=True,
+    help="Run filter banks through the TensorRT plugin, or fold them into plain convolutions.",
+)
+@click.option(
+    "--base",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Class folders: the base classes, and real images to check and calibrate on.",
+)
+@click.option("--size", type=click.IntRange(min=1), metavar="PIXELS", help="[default: the network's own]")
+@click.option("--out", type=FILE, default="model.fbn", show_default=True, help="The bundle to write.")
+@click.option("--engine", type=FILE, help="Also copy the TensorRT engine to this file.")
+def main(
+    source: str,
+    target: str,
+    precision: str | None,
+    lowering: str,
+    base: Path | None,
+    size: int | None,
+    out: Path,
+    engine: Path | None,
+) -> None:
+    """Make the bundle that fbn-edge runs, and check it against its source.
+
+    SOURCE is a checkpoint (by default model.safetensors), a bundle, or timm:NAME for a pretrained network.
+    """
+    from fbn_export.bundling import make_bundle
+
+    # An engine is converted to FP16 as it is built, so its bundle stays FP32 and also serves a CPU.
+    graph_precision = None if (target, precision) == ("trt", "fp16") else precision
+    _check_options(source, target, graph_precision, lowering, out, engine)
+    folded = (target, lowering) == ("onnx", "folded")
+    export = make_bundle(source, graph_precision, base, size, folded, progress_bar)
+    if export.parity is None and _same(Path(source), out):
+        click.echo(f"{out} needs no change.")
+    else:
+        export.bundle.save(out)
+        _describe(export, out)
+    if target == "trt":
+        _build(export, precision, lowering, out, engine)
+
+
+def _check_options(
+    source: str, target: str, precision: str | None, lowering: str, out: Path, engine: Path | None
+) -> None:
+    from fbn_export.sources import is_bundle
+
+    if target != "trt" and (engine or lowering == "plugin"):
+        raise click.UsageError(f"{'--engine' if engine else '--lowering plugin'} needs --to trt.")
+    if (precision, lowering) == ("int8", "plugin"):
+        raise click.UsageError("The plugin has no INT8 kernel. Leave out --lowering, and the banks are folded.")
+    if engine and (_same(engine, out) or _same(engine, Path(source))):
+        raise click.UsageError(f"--engine {engine} would overwrite the model. Name another file.")
+    if _same(Path(source), out):
+        is_default = click.get_current_context().get_parameter_source("out") is ParameterSource.DEFAULT
+        if not is_bundle(source):
+            raise click.UsageError(f"--out {out} would overwrite the checkpoint. Name another file.")
+        if is_default and precision in ("fp16", "int8"):
+            raise click.UsageError(
+                f"{precision.upper()} cannot be undone, and would replace {out}. Name the new bundle with --out."
+            )
+
+
+def _same(one: Path, other: Path) -> bool:
+    return one.resolve() == other.resolve()
+
+
+def _describe(export: "Export", out: Path) -> None:
+    bundle, parity, cost = export.bundle, export.parity, export.cost
+    if parity:
+        click.echo(
+            f"Largest difference from {parity.reference}: {parity.error:.2g} (limit {parity.limit:g}), "
+            f"on {parity.images}."
+        )
+    if cost:
+        click.echo(
+            f"INT8 in {cost.layers - cost.in_float} of {cost.layers} layers. Five-shot accuracy: "
+            f"{cost.before:.1f}% in FP32, {cost.after:.1f}% in INT8, on {cost.images} images of "
+            f"{cost.classes} classes that calibration did not see."
+        )
+    classes = f"{len(bundle.base.names)} base classes" if bundle.base else "no base classes"
+    click.echo(
+        f"Wrote {out}: {bundle.precision.upper()}, {bundle.preprocessing.size} px, {bundle.width} features, "
+        f"{classes}, {out.stat().st_size / 1e6:.1f} MB."
+    )
+
+
+def _build(export: "Export", precision: str | None, lowering: str, out: Path, copy: Path | None) -> None:
+    from fbn_runtime.engines import build_engine
+
+    build_engine(export.bundle, precision, lowering)

@@ -1,0 +1,104 @@
+"""The three things that can be exported, behind one record. Only a checkpoint or a timm name loads torch."""
+
+import zipfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fbn_export.samples import Sample
+from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
+from fbn_runtime.base import BaseStatistics
+from fbn_runtime.bundle import Bundle
+from fbn_runtime.errors import FbnError
+from fbn_runtime.preprocessing import Preprocessing
+from fbn_runtime.views import Embed
+
+if TYPE_CHECKING:
+    from fbn_training.embedder import Embedder
+
+TIMM = "timm:"
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A network as an ONNX `graph`, with the `reference` that computes what the graph should.
+
+    The reference is torch, or for a `bundle` its own graph. `hold_out` is the share of each class that a
+    checkpoint's training left unseen.
+    """
+
+    name: str
+    graph: bytes
+    precision: str
+    preprocessing: Preprocessing
+    reference: Embed
+    base: BaseStatistics | None = None
+    sample: Sample | None = None
+    hold_out: float | None = None
+    bundle: Bundle | None = None
+
+
+def is_bundle(source: str) -> bool:
+    return not source.startswith(TIMM) and (source.endswith(".fbn") or zipfile.is_zipfile(source))
+
+
+def open_source(source: str, size: int | None, refit: bool) -> Source:
+    """Load a checkpoint, a bundle or `timm:NAME`. `refit` promises the base statistics that a new size needs."""
+    if source.startswith(TIMM):
+        from fbn_training.pretrained import load_pretrained
+
+        return _traced(source, load_pretrained(source.removeprefix(TIMM), size))
+    if is_bundle(source):
+        return _open_bundle(Path(source), size)
+    return _open_checkpoint(Path(source), size, refit)
+
+
+def _open_bundle(path: Path, size: int | None) -> Source:
+    bundle = Bundle.load(path)
+    if size not in (None, bundle.preprocessing.size):
+        raise FbnError(
+            f"{path} takes {bundle.preprocessing.size} px, and a bundle's size is fixed. "
+            f"Export {bundle.source} again with --size {size}."
+        )
+
+    def embed(pixels: np.ndarray) -> np.ndarray:
+        backend = OnnxRuntimeBackend(bundle.graph)  # only now: a Jetson may have TensorRT alone
+        bundle.check(backend.embed, bundle.precision)
+        return backend.embed(pixels)
+
+    return Source(
+        bundle.source, bundle.graph, bundle.precision, bundle.preprocessing, embed, bundle.base, bundle=bundle
+    )
+
+
+def _open_checkpoint(path: Path, size: int | None, refit: bool) -> Source:
+    if not path.is_file():
+        raise FbnError(
+            f"There is no checkpoint at {path}. Make one with fbn-train, or name a checkpoint, a bundle or timm:NAME."
+        )
+    from fbn_training.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint.load(path)
+    embedder, hold_out = checkpoint.embedder, checkpoint.run["recipe"]["hold_out"]
+    if size is None or size == embedder.preprocessing.size:
+        sample = Sample(checkpoint.sample, checkpoint.sample_labels).dealt()
+        return replace(_traced(path.name, embedder), base=checkpoint.base, sample=sample, hold_out=hold_out)
+    if not refit:
+        raise FbnError(
+            f"{path} was trained at {embedder.preprocessing.size} px, and its base classes would be wrong "
+            f"at {size}. Add --base DIR to fit them again."
+        )
+    embedder.preprocessing = replace(embedder.preprocessing, size=size)
+    try:
+        embedder.embed(np.zeros((1, size, size, 3), np.uint8))
+    except RuntimeError as error:
+        raise FbnError(f"{path} cannot take {size} px ({error}). Leave out --size.") from error
+    return replace(_traced(path.name, embedder), hold_out=hold_out)
+
+
+def _traced(name: str, embedder: "Embedder") -> Source:
+    from fbn_export.tracing import trace
+
+    return Source(name, trace(embedder).SerializeToString(), "fp32", embedder.preprocessing, embedder.embed)
