@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+DOMAIN, OP_TYPE, PLUGIN_VERSION = "fbn", "FilterBankConv", "1"  # in ONNX, and in TensorRT's registry
 FORMS = ("filters", "features")
 
 # ONNX holds matrices as float32, so two that are this close are the same one.
@@ -76,9 +77,7 @@ class Bank:
         size, form, lifting, stride, padding = (
             int(np.asarray(values[name]).item()) for name in ("size", "form", "lifting", "stride", "padding")
         )
-        return Bank(
-            tuple(map(float, values["transforms"])), size, FORMS[form], bool(lifting), stride, padding
-        )
+        return Bank(tuple(map(float, values["transforms"])), size, FORMS[form], bool(lifting), stride, padding)
 
     @property
     def matrices(self) -> np.ndarray:

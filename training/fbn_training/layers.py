@@ -1,13 +1,14 @@
 """Filter-bank layers. Sizes count canonical filters; in the data, channel = orientation · C + c."""
 
 import math
+from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fbn_plugins.bank import FORMS, Bank
+from fbn_plugins.bank import DOMAIN, FORMS, OP_TYPE, Bank
 from fbn_runtime.errors import FbnError
 from fbn_training.op import filter_bank_conv
 from fbn_training.transforms import checked, keep_filter_size
@@ -46,9 +47,7 @@ class FilterBankConv2d(nn.Module):
         if form not in FORMS:
             raise FbnError(f"A filter bank's form is {' or '.join(map(repr, FORMS))}, not {form!r}.")
         if kernel_size % 2 == 0:
-            raise FbnError(
-                f"A filter turns about its centre tap, so its size must be odd, not {kernel_size}."
-            )
+            raise FbnError(f"A filter turns about its centre tap, so its size must be odd, not {kernel_size}.")
         if min(in_channels, out_channels, kernel_size, stride) < 1 or padding < 0:
             raise FbnError("Channels, kernel size and stride must be at least 1, and padding at least 0.")
         self.in_channels, self.out_channels = in_channels, out_channels
@@ -77,7 +76,7 @@ class FilterBankConv2d(nn.Module):
         bias = self.weight.new_zeros(self.out_channels) if self.bias is None else self.bias
         height, width = (bank.output_length(length) for length in input.shape[2:])
         return torch.onnx.ops.symbolic(
-            "fbn::FilterBankConv",
+            f"{DOMAIN}::{OP_TYPE}",
             (input, self.weight, bias),
             bank.attributes(),
             dtype=input.dtype,
@@ -94,7 +93,14 @@ class FilterBankConv2d(nn.Module):
 
 
 class BankBatchNorm2d(nn.BatchNorm2d):
-    """Batch norm on (N, copies · channels, H, W) whose statistics and affine terms are shared by the copies."""
+    """Batch norm on (N, copies · channels, H, W), with statistics and affine terms shared by the copies.
+
+    In training the output may be a view, on which an in-place ReLU costs autograd extra copies.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
 
     def __init__(self, channels: int, copies: int) -> None:
         super().__init__(channels)
@@ -104,12 +110,59 @@ class BankBatchNorm2d(nn.BatchNorm2d):
         if not self.training:
             # An ordinary batch norm on the wide tensor, which exporters fuse into the convolution.
             terms = (self.running_mean, self.running_var, self.weight, self.bias)
-            return functional.batch_norm(input, *(term.repeat(self.copies) for term in terms), eps=self.eps)
+            mean, variance, weight, bias = (term.repeat(self.copies) for term in terms)
+            return functional.batch_norm(input, mean, variance, weight, bias, eps=self.eps)
+        # The CPU's kernels work on 16 channels at once, and are up to eight times slower on fewer.
+        if input.is_cpu and self.num_features < 16 and not torch.compiler.is_compiling():
+            return _WideBatchNorm.apply(input, self.weight, self.bias, *self._track(input), self.eps)
         # On channels-last data, laying the copies side by side along the width moves nothing.
         batch, channels, height, width = input.shape
         stacked = input.permute(0, 2, 3, 1).reshape(batch, height, width * self.copies, self.num_features)
         output = super().forward(stacked.permute(0, 3, 1, 2))
         return output.permute(0, 2, 3, 1).reshape(batch, height, width, channels).permute(0, 3, 1, 2)
+
+    @torch.no_grad()
+    def _track(self, input: Tensor) -> tuple[Tensor, Tensor]:
+        """The batch's mean and variance, (channels,) each, which are also added to the running ones."""
+        # Running terms that are thrown away: with them, bfloat16 data gets float32 statistics.
+        spare = self.weight.new_zeros(2, input.shape[1])
+        means, variances = torch.stack(torch.batch_norm_update_stats(input, *spare, 0.0)).view(2, self.copies, -1)
+        between, mean = torch.var_mean(means, dim=0, correction=0)
+        variance = between + variances.mean(0)
+        count = input.numel() // self.num_features
+        self.num_batches_tracked += 1
+        momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        self.running_mean.lerp_(mean, momentum)
+        self.running_var.lerp_(variance * (count / max(count - 1, 1)), momentum)
+        return mean, variance
+
+
+class _WideBatchNorm(torch.autograd.Function):
+    """Training-mode batch norm by the kernels for copies · C channels, given the batch's (C,) statistics."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float
+    ) -> Tensor:
+        ctx.copies, ctx.eps = input.shape[1] // len(weight), eps
+        mean, variance, weight, bias = torch.stack([mean, variance, weight, bias]).repeat(1, ctx.copies)
+        ctx.save_for_backward(input, mean, variance, weight)
+        return functional.batch_norm(input, mean, variance, weight, bias, eps=eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, mean, variance, weight = ctx.saved_tensors
+        _, *sums = torch.ops.aten.native_batch_norm_backward(
+            grad, input, weight, mean, variance, None, None, False, ctx.eps, [False, True, True]
+        )
+        shared = torch.stack(sums).view(2, ctx.copies, -1).sum(1)
+        # gain · (grad − mean(grad) − x̂ · mean(grad · x̂)), whose last two terms are a batch norm again.
+        gain = (weight * (variance + ctx.eps).rsqrt()).to(input.dtype)
+        slope, offset = shared.repeat(1, ctx.copies) * gain * (-shared.shape[1] / input.numel())
+        input_grad = functional.batch_norm(input, mean, variance, slope, offset, eps=ctx.eps)
+        # A whole row of gains gives the inner loop something to vectorise.
+        gains = gain.repeat(input.shape[3], 1).T.unsqueeze(1)
+        return input_grad.addcmul_(grad, gains), *shared, None, None, None
 
 
 class OrientationPool(nn.Module):
