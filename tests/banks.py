@@ -1,11 +1,15 @@
 """Filter banks and small networks of them, shared by the tests of the op, the graphs and the kernels."""
 
+import os
 from functools import cache
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
+from fbn_plugins.launch import CudaError
+from fbn_runtime.errors import FbnError
 from fbn_runtime.graphs.bank import attach_function
 from fbn_training import reference, transforms
 from fbn_training.layers import BankBatchNorm2d, FilterBankConv2d, OrientationPool
@@ -15,6 +19,16 @@ SETS = {name: transforms.named(name) for name in transforms.NAMES} | {
     "composition": [np.eye(3), transforms.rotation(30) @ transforms.scaling(1.5, 0.7) @ transforms.translation(0.3, 0)],
 }
 SIZE = 12
+
+
+def needs(part):
+    """What `part` returns. If it is not installed, skip the test; but CI must have everything."""
+    try:
+        return part()
+    except (FbnError, CudaError) as error:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(str(error))
 
 
 def relative_error(actual, expected):

@@ -1,18 +1,20 @@
 """`torch.ops.fbn.filter_bank_conv`: the filter-bank convolution as a PyTorch operator.
 
 Expanding canonical filters is a sparse linear map on rows of C channels, and gathering the gradient back
-onto them is its transpose. The dense convolutions between the two are the library's.
+onto them is its transpose. The dense convolutions between the two are the library's. On a GPU both maps are our
+kernel, and so is the whole forward pass of the form "features", which the TensorRT plugin shares.
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fbn_plugins.bank import Bank, Piece
+from fbn_plugins.mixing import expansion
+from fbn_training import kernels
 
 CHANNELS_LAST = torch.channels_last
 
@@ -23,8 +25,11 @@ def filter_bank_conv(input: Tensor, weight: Tensor, bias: Tensor | None, bank: s
 
     `bank` is `Bank.to_json()`. The output has the input's type, and is channels-last.
     """
-    input = input.contiguous(memory_format=CHANNELS_LAST)
     geometry = Bank.from_json(bank)
+    _check_shapes(input, weight, bias, geometry)
+    input = input.contiguous(memory_format=CHANNELS_LAST)
+    if geometry.form == "features" and kernels.serve(input) and input.dtype in kernels.TYPES:
+        return kernels.convolve(input, weight, bias, geometry, _new_output(input, weight, geometry))
     outputs = [
         functional.conv2d(
             input,
@@ -71,37 +76,6 @@ def filter_bank_conv_backward(
     return sum(of_input[1:], of_input[0]).contiguous(memory_format=CHANNELS_LAST), weight_grad
 
 
-class _Sparse(NamedTuple):
-    """A matrix in compressed rows."""
-
-    starts: Tensor
-    columns: Tensor
-    values: Tensor
-
-
-@cache
-def _expansion(piece: Piece, count: int, transposed: bool, device: torch.device) -> _Sparse:
-    """The map from canonical rows (filter, tap, slice) to dense rows (copy, filter, position, group)."""
-    copies, groups = piece.slices.shape
-    stencil = piece.stencil.reshape(copies, -1, piece.size**2)
-    copy, tap, position, group = np.nonzero(stencil[..., None] * (piece.slices >= 0)[:, None, None])
-    each = np.arange(count)[:, None]
-    dense_shape, canonical_shape = (copies, count, piece.size**2, groups), (count, stencil.shape[1], groups)
-    dense = np.ravel_multi_index((copy, each, position, group), dense_shape).ravel()
-    canonical = np.ravel_multi_index((each, tap, piece.slices[copy, group]), canonical_shape).ravel()
-    rows, columns, shape = (
-        (canonical, dense, canonical_shape) if transposed else (dense, canonical, dense_shape)
-    )
-    order = rows.argsort(kind="stable")
-    return _Sparse(
-        torch.tensor(
-            np.searchsorted(rows[order], np.arange(np.prod(shape) + 1)), dtype=torch.int32, device=device
-        ),
-        torch.tensor(columns[order], dtype=torch.int32, device=device),
-        torch.tensor(np.tile(stencil[copy, tap, position], count)[order], device=device),
-    )
-
-
 def _expand(weight: Tensor, piece: Piece, dtype: torch.dtype) -> Tensor:
     return _mix(weight, _expansion(piece, len(weight), False, weight.device), piece, piece.size, dtype)
 
@@ -111,28 +85,58 @@ def _gather(dense_grad: Tensor, piece: Piece, weight: Tensor) -> Tensor:
     return _mix(dense_grad, matrix, piece, weight.shape[-1], weight.dtype)
 
 
-def _mix(filters: Tensor, matrix: _Sparse, piece: Piece, size: int, dtype: torch.dtype) -> Tensor:
+@cache
+def _expansion(piece: Piece, filters: int, transposed: bool, device: torch.device) -> kernels.Sparse:
+    starts, columns, values = (torch.tensor(array, device=device) for array in expansion(piece, filters, transposed))
+    return kernels.Sparse(starts, columns, values.float(), values)
+
+
+def _mix(filters: Tensor, matrix: kernels.Sparse, piece: Piece, size: int, dtype: torch.dtype) -> Tensor:
     """Apply `matrix` to the rows of `filters`, giving channels-last filters of `size` and `dtype`."""
     channels = filters.shape[1]
-    rows = filters.permute(0, 2, 3, 1).contiguous().view(-1, channels // piece.slices.shape[1])
-    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    mixed = functional.embedding_bag(
-        matrix.columns,
-        rows.detach(),
-        matrix.starts,
-        mode="sum",
-        per_sample_weights=matrix.values.to(rows.dtype),
-        include_last_offset=True,
-    ).to(dtype)
-    return mixed.view(-1, size, size, channels).permute(0, 3, 1, 2)
+    rows = filters.detach().permute(0, 2, 3, 1).contiguous().view(-1, channels // piece.slices.shape[1])
+    if kernels.serve(rows) and rows.dtype != torch.float64:
+        mixed = kernels.mix(matrix, rows, dtype)
+    else:
+        values = matrix.exact_values if rows.dtype == torch.float64 else matrix.values
+        mixed = functional.embedding_bag(
+            matrix.columns,
+            rows.to(values.dtype),
+            matrix.starts,
+            mode="sum",
+            per_sample_weights=values,
+            include_last_offset=True,
+        )
+    return mixed.to(dtype).view(-1, size, size, channels).permute(0, 3, 1, 2)
+
+
+def _check_shapes(input: Tensor, weight: Tensor, bias: Tensor | None, bank: Bank) -> None:
+    """A kernel would trust them."""
+    torch._check(
+        input.dim() == 4 and input.shape[1] % bank.groups == 0,
+        lambda: f"Expected an input of (N, {bank.groups}·C, H, W), and got {tuple(input.shape)}.",
+    )
+    torch._check(
+        weight.shape[1:] == (input.shape[1], bank.size, bank.size) and (bias is None or bias.shape == weight.shape[:1]),
+        lambda: f"An input of {tuple(input.shape)} does not fit filters of {tuple(weight.shape)}, or their bias.",
+    )
+    torch._check(
+        all(tensor is None or tensor.device == input.device for tensor in (weight, bias)),
+        lambda: f"The input is on {input.device}, and the filters are on {weight.device}.",
+    )
+    for length in input.shape[2:]:
+        torch._check(bank.output_length(length) > 0, lambda: f"An input of {tuple(input.shape)} is too small.")
+
+
+def _new_output(input: Tensor, weight: Tensor, bank: Bank) -> Tensor:
+    height, width = (bank.output_length(length) for length in input.shape[2:])
+    shape = (input.shape[0], bank.copies * weight.shape[0], height, width)
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=CHANNELS_LAST)
 
 
 @filter_bank_conv.register_fake
 def _(input: Tensor, weight: Tensor, bias: Tensor | None, bank: str) -> Tensor:
-    geometry = Bank.from_json(bank)
-    height, width = (geometry.output_length(length) for length in input.shape[2:])
-    shape = (input.shape[0], geometry.copies * weight.shape[0], height, width)
-    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=CHANNELS_LAST)
+    return _new_output(input, weight, Bank.from_json(bank))
 
 
 @filter_bank_conv_backward.register_fake

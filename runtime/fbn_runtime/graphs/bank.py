@@ -15,6 +15,7 @@ from fbn_runtime.errors import FbnError
 from fbn_runtime.graphs.draft import Draft, attributes
 
 # One convolution of the function. {i} numbers it, and each @name is an attribute of the calling node.
+# Filters and bias are expanded in FP32 (type 1), since ONNX Runtime cannot fold these operators in FP16.
 _PIECE = """
     slices{i} = Constant<value: tensor = @slices{i}>()
     stencil{i} = Constant<value: tensor = @stencil{i}>()
@@ -27,7 +28,8 @@ _PIECE = """
     moved{i} = MatMul(rows{i}, stencil{i})
     wide{i} = Reshape(moved{i}, dense_shape{i})
     dense{i} = CastLike(wide{i}, W)
-    bias{i} = Tile(B, repeats{i})
+    tiled{i} = Tile(offsets, repeats{i})
+    bias{i} = CastLike(tiled{i}, B)
     Y{i} = Conv<strides: ints = @strides, pads: ints = @pads{i}, dilations: ints = @dilations{i}>(X, dense{i}, bias{i})
 """
 _FUNCTION = """
@@ -36,6 +38,7 @@ _FUNCTION = """
     taps_shape = Constant<value_ints: ints = @taps_shape>()
     one_more_slice = Constant<value_ints = [0, 0, 0, 0, 0, 1, 0, 0]>()
     filters = Cast<to = 1>(W)
+    offsets = Cast<to = 1>(B)
     taps = Reshape(filters, taps_shape)
     taps_or_zeros = Pad(taps, one_more_slice)
     {pieces}

@@ -1,0 +1,165 @@
+"""A bundle's TensorRT engine: built, checked, chosen by the clock, and cached."""
+
+import json
+import logging
+import zipfile
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fbn_plugins.bank import PLUGIN_VERSION
+from fbn_plugins.files import atomic_write, cache_dir
+from fbn_runtime.bundle import Bundle
+from fbn_runtime.errors import FbnError
+from fbn_runtime.gpu import library
+from fbn_runtime.gpu.builder import MAX_BATCH, build_plan
+from fbn_runtime.gpu.device import open_gpu
+from fbn_runtime.gpu.runner import Runner
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+LOWERINGS = ("auto", "plugin", "folded")
+log = logging.getLogger("fbn")
+
+
+@dataclass(frozen=True)
+class Engine:
+    plan: bytes = field(repr=False)
+    precision: str
+    lowering: str  # "plugin" or "folded"
+    plugin_layers: int
+    error: float | None = None  # on the bundle's probes
+    seconds: float | None = None  # for one image
+    not_run: str | None = None  # why the two above are missing
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """An engine, what it is bound to, and the options that it was asked for with, which a rebuild repeats."""
+
+    engine: Engine
+    stamp: str
+    precision: str | None
+    lowering: str
+
+
+def build_engine(bundle: Bundle, precision: str | None = None, lowering: str = "auto") -> Engine:
+    """Build the engine that `open_engine` will use from now on. Where there is a GPU, it has passed the probes.
+
+    An FP32 bundle gives an FP16 engine by default, or FP32 if that fails. Other bundles are built as they are.
+    """
+    if lowering not in LOWERINGS:
+        raise FbnError(f"There is no lowering {lowering!r}; expected {', '.join(LOWERINGS)}.")
+    if precision not in (None, bundle.precision) and (bundle.precision, precision) != ("fp32", "fp16"):
+        raise FbnError(
+            f"An {bundle.precision.upper()} bundle cannot give an {str(precision).upper()} engine. "
+            "Export the model again with that precision."
+        )
+    stamp = _stamp()
+    if precision or bundle.precision != "fp32":
+        engine = _fastest(bundle, precision or bundle.precision, lowering)
+    else:
+        try:
+            engine = _fastest(bundle, "fp16", lowering)
+        except FbnError as error:
+            engine = _fastest(bundle, "fp32", lowering)
+            log.warning("The engine is FP32, since FP16 failed: %s", error)
+    _store(cache_path(bundle), CacheEntry(engine, stamp, precision, lowering))
+    return engine
+
+
+def cached_engine(bundle: Bundle, rebuild: bool = False) -> Engine:
+    """The engine that was last built for `bundle`; a new one if that is missing, damaged, stale or unwanted."""
+    entry = _load(cache_path(bundle))
+    if entry and entry.stamp == _stamp() and not rebuild:
+        return entry.engine
+    log.warning("Building a TensorRT engine for this model and GPU. It is done once, and can take minutes.")
+    return build_engine(bundle, entry.precision, entry.lowering) if entry else build_engine(bundle)
+
+
+def open_engine(bundle: Bundle) -> tuple[Engine, Runner]:
+    """The bundle's engine on the GPU, after it has passed the probes in this process."""
+    engine = cached_engine(bundle)
+    try:
+        return engine, _checked(bundle, engine)[0]
+    except FbnError as error:
+        log.warning("The cached engine does not work: %s", error)
+    engine = cached_engine(bundle, rebuild=True)
+    return engine, _checked(bundle, engine)[0]
+
+
+def cache_path(bundle: Bundle) -> Path:
+    return cache_dir() / "engines" / f"{bundle.model_id}.zip"
+
+
+def _fastest(bundle: Bundle, precision: str, lowering: str) -> Engine:
+    try:
+        import onnx
+
+        from fbn_runtime.graphs.bank import bind_plugin, fold, has_banks
+        from fbn_runtime.graphs.half import to_half
+    except ImportError as error:
+        raise FbnError(f"Building an engine needs onnx: {error} (pip install onnx).") from error
+
+    model = onnx.load_from_string(bundle.graph)
+    if lowering == "plugin" and not has_banks(model):
+        raise FbnError("This model has no filter banks for the plugin to run. Leave out --lowering.")
+    if precision != bundle.precision:
+        model = to_half(model)
+    if lowering == "plugin":
+        return _build(bundle, bind_plugin(model), precision)
+    folded = _build(bundle, fold(model), precision)
+    if lowering == "folded" or not has_banks(model) or folded.not_run:  # untimed, the safer of the two
+        return folded
+    try:
+        plugin = _build(bundle, bind_plugin(model), precision)
+    except FbnError as error:
+        log.warning("The engine is folded, since the plugin failed: %s", error)
+        return folded
+    return min(folded, plugin, key=lambda engine: engine.seconds or 0)
+
+
+def _build(bundle: Bundle, model: "ModelProto", precision: str) -> Engine:
+    plan, plugin_layers = build_plan(model)
+    engine = Engine(plan, precision, "plugin" if plugin_layers else "folded", plugin_layers)
+    try:
+        open_gpu()
+    except FbnError as error:
+        return replace(engine, not_run=str(error))
+    runner, difference = _checked(bundle, engine)
+    return replace(engine, error=difference, seconds=runner.latency(bundle.probe_pixels[:1]))
+
+
+def _checked(bundle: Bundle, engine: Engine) -> tuple[Runner, float]:
+    runner = Runner(engine.plan)
+    return runner, bundle.check(runner.run, engine.precision)
+
+
+def _stamp() -> str:
+    """All that a plan is bound to, beside its model. Kernels are compiled at load, so they are no part of it."""
+    try:
+        gpu = open_gpu().name
+    except FbnError:
+        gpu = "no GPU"
+    return f"{library.version()}, {gpu}, plugin {PLUGIN_VERSION}, batch {MAX_BATCH}"
+
+
+def _store(path: Path, entry: CacheEntry) -> None:
+    record = asdict(entry)
+    try:
+        with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("plan", record["engine"].pop("plan"))
+            archive.writestr("record.json", json.dumps(record, indent=2))
+    except OSError as error:
+        log.warning("The engine cannot be kept, so the next start builds it again: %s. Set FBN_CACHE.", error)
+
+
+def _load(path: Path) -> CacheEntry | None:
+    """The zip's checksums keep a damaged plan away from TensorRT, which may crash on one."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            record = json.loads(archive.read("record.json"))
+            return CacheEntry(Engine(archive.read("plan"), **record.pop("engine")), **record)
+    except Exception:  # missing, or damaged in any of the ways that zipfile and json have errors for
+        return None

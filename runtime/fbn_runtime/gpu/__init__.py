@@ -1,0 +1,1 @@
+"""TensorRT and the GPU beneath it. Importing any of these modules loads neither."""

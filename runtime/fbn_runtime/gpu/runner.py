@@ -1,0 +1,169 @@
+"""Running a plan: pinned buffers, and one CUDA graph for the copy in, the network and the copy out."""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fbn_plugins.launch import CudaError, Launch
+from fbn_runtime.errors import FbnError
+from fbn_runtime.gpu import library
+from fbn_runtime.gpu.builder import MAX_BATCH
+from fbn_runtime.gpu.device import Gpu, open_gpu, pycuda
+
+# Kernels that fill the network's input, given the address of the raw data, that of the input, and `Lane.upload`.
+Prelude = Callable[[int, int, Callable[[np.ndarray], int]], list[Launch]]
+
+MAX_LANES = 8
+
+
+class Lane:
+    """All that one shape of input needs. A captured graph is tied to its execution context, so each has its own.
+
+    Write to `input`, call `run`, read `output`; the GPU's context must be current throughout.
+    """
+
+    def __init__(self, engine: Any, shape: tuple[int, ...], prelude: Prelude | None) -> None:
+        from fbn_plugins import driver
+
+        trt, self._cuda, self._submit = library.tensorrt(), pycuda(), driver.submit
+        self._stream, self._context = self._cuda.Stream(), _execution_context(engine)
+        self._memory: list[Any] = []
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        source, target = sorted(names, key=lambda name: engine.get_tensor_mode(name) != trt.TensorIOMode.INPUT)
+        network_shape = (1, *tuple(engine.get_tensor_shape(source))[1:]) if prelude else shape
+        if not self._context.set_input_shape(source, network_shape):
+            raise library.failure(f"take an input of shape {network_shape}")
+        self.input = self._cuda.pagelocked_zeros(shape, trt.nptype(engine.get_tensor_dtype(source)))
+        output_shape = tuple(self._context.get_tensor_shape(target))
+        self.output = self._cuda.pagelocked_zeros(output_shape, trt.nptype(engine.get_tensor_dtype(target)))
+        self._raw, self._result = self.upload(self.input), self.upload(self.output)
+        ready = self.upload(np.zeros(network_shape, self.input.dtype)) if prelude else self._raw
+        self._launches = prelude(self._raw, ready, self.upload) if prelude else []
+        self._context.set_tensor_address(source, ready)
+        self._context.set_tensor_address(target, self._result)
+        self._cuda.Context.synchronize()  # the uploads used the default stream
+
+        self._graph: driver.Graph | None = None
+        self.run()  # TensorRT and our kernels load lazily, which a capture would not allow
+        try:
+            self._graph = driver.Graph(self._enqueue, self._stream.handle)
+        except (CudaError, FbnError, self._cuda.Error) as error:
+            logging.getLogger("fbn").warning("Running without a CUDA graph, which is slower: %s", error)
+
+    def upload(self, array: np.ndarray) -> int:
+        """Copy an array to device memory that lasts as long as the lane, and return its address."""
+        self._memory.append(memory := self._cuda.mem_alloc(array.nbytes))
+        self._cuda.memcpy_htod(memory, array)
+        return int(memory)
+
+    def run(self) -> None:
+        if self._graph:
+            self._graph.replay()
+        else:
+            self._enqueue()
+        self._stream.synchronize()
+
+    def enqueue_network(self) -> None:
+        if not self._context.execute_async_v3(self._stream.handle):
+            raise library.failure("run the engine")
+
+    def close(self) -> None:
+        if self._graph:
+            self._graph.close()
+        vars(self).clear()  # buffers free themselves, and must do so while the context is current
+
+    def _enqueue(self) -> None:
+        self._cuda.memcpy_htod_async(self._raw, self.input, self._stream)
+        for launch in self._launches:
+            self._submit(launch, self._stream.handle)
+        self.enqueue_network()
+        self._cuda.memcpy_dtoh_async(self.output, self._result, self._stream)
+
+
+class Runner:
+    """A deserialised engine with one input and one output. Calls from several threads take turns."""
+
+    def __init__(self, plan: bytes) -> None:
+        self._gpu, self._lock = open_gpu(), threading.Lock()
+        self._lanes: dict[Hashable, Lane] = {}
+        library.register_plugin()
+        with self._turn():
+            runtime = library.tensorrt().Runtime(library.logger())
+            self._held = [runtime, runtime.deserialize_cuda_engine(plan)]
+        self.close = weakref.finalize(self, _release, self._gpu, self._lanes, self._held)
+        if self._held[-1] is None:
+            raise library.failure("load the engine")
+
+    def run(self, inputs: np.ndarray) -> np.ndarray:
+        """Any number of inputs, in batches of 1, 4 or 16: few shapes, since each has its own buffers and graph."""
+        outputs = []
+        with self._turn():
+            while len(inputs):
+                batch = 1 if len(inputs) < 3 else 4 if len(inputs) < 9 else MAX_BATCH
+                lane, count = self._lane((batch, *inputs.shape[1:]), None), min(batch, len(inputs))
+                lane.input[:count], inputs = inputs[:count], inputs[count:]
+                lane.run()
+                outputs.append(lane.output[:count].copy())
+        return np.concatenate(outputs)
+
+    def run_after(self, prelude: Prelude, raw: np.ndarray) -> np.ndarray:
+        """One input, which `prelude` makes from `raw` on the GPU."""
+        with self._turn():
+            lane = self._lane(raw.shape, prelude)
+            lane.input[...] = raw
+            lane.run()
+            return lane.output.copy()
+
+    def latency(self, inputs: np.ndarray) -> float:
+        """The median seconds of `run`, once the clocks have had time to rise."""
+        self.run(inputs)
+        stamps = [time.perf_counter()]
+        while len(stamps) < 20 or stamps[-1] - stamps[0] < 0.5:
+            self.run(inputs)
+            stamps.append(time.perf_counter())
+        return float(np.median(np.diff(stamps[len(stamps) // 2 :])))
+
+    def _lane(self, shape: tuple[int, ...], prelude: Prelude | None) -> Lane:
+        lane = self._lanes.pop((shape, prelude), None) or Lane(self._held[-1], shape, prelude)
+        self._lanes[shape, prelude] = lane  # last is latest
+        if len(self._lanes) > MAX_LANES:
+            self._lanes.pop(next(iter(self._lanes))).close()
+        return lane
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock, self._gpu.current():
+            try:
+                yield
+            except (CudaError, pycuda().Error) as error:
+                raise FbnError(f"The GPU failed: {error}") from error
+
+
+def _execution_context(engine: Any) -> Any:
+    if library.is_rtx():
+        # By default it swaps in faster kernels later, behind the back of a captured graph.
+        config, strategies = (
+            engine.create_runtime_config(),
+            library.tensorrt().DynamicShapesKernelSpecializationStrategy,
+        )
+        config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+        context = engine.create_execution_context(config)
+    else:
+        context = engine.create_execution_context()
+    if context is None:
+        raise library.failure("prepare the engine")
+    return context
+
+
+def _release(gpu: Gpu, lanes: dict[Hashable, Lane], held: list[Any]) -> None:
+    with gpu.current():
+        while lanes:
+            lanes.popitem()[1].close()
+        while held:
+            held.pop()  # the engine, then its runtime
