@@ -7,10 +7,12 @@ import click
 from click.core import ParameterSource
 
 from fbn_plugins.files import atomic_write
-from fbn_runtime.console import Command, progress_bar
+from fbn_runtime.console import Command, count, echo, progress_bar
+from fbn_runtime.errors import FbnError
 
 if TYPE_CHECKING:
     from fbn_export.bundling import Export
+    from fbn_runtime.bundle import Bundle
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -68,30 +70,33 @@ def main(
     folded = (target, lowering) == ("onnx", "folded")
     export = make_bundle(source, graph_precision, base, size, folded, progress_bar)
     if export.parity is None and _same(Path(source), out):
-        click.echo(f"{out} needs no change.")
+        echo(f"{out} needs no change.")
     else:
         export.bundle.save(out)
         _describe(export, out)
     if target == "trt":
-        _build(export, precision, lowering, out, engine)
+        _build(export.bundle, precision, lowering, out, engine)
 
 
 def _check_options(
     source: str, target: str, precision: str | None, lowering: str, out: Path, engine: Path | None
 ) -> None:
-    from fbn_export.sources import is_bundle
+    from fbn_export.sources import TIMM, is_bundle
+    from fbn_runtime.bundle import Bundle
 
     if target != "trt" and (engine or lowering == "plugin"):
         raise click.UsageError(f"{'--engine' if engine else '--lowering plugin'} needs --to trt.")
     if (precision, lowering) == ("int8", "plugin"):
         raise click.UsageError("The plugin has no INT8 kernel. Leave out --lowering, and the banks are folded.")
+    if lowering == "plugin" and source.startswith(TIMM):
+        raise click.UsageError("A timm network has no filter banks for the plugin to run. Leave out --lowering.")
     if engine and (_same(engine, out) or _same(engine, Path(source))):
         raise click.UsageError(f"--engine {engine} would overwrite the model. Name another file.")
     if _same(Path(source), out):
         is_default = click.get_current_context().get_parameter_source("out") is ParameterSource.DEFAULT
         if not is_bundle(source):
             raise click.UsageError(f"--out {out} would overwrite the checkpoint. Name another file.")
-        if is_default and precision in ("fp16", "int8"):
+        if is_default and precision in ("fp16", "int8") and Bundle.load(out).precision == "fp32":
             raise click.UsageError(
                 f"{precision.upper()} cannot be undone, and would replace {out}. Name the new bundle with --out."
             )
@@ -104,24 +109,40 @@ def _same(one: Path, other: Path) -> bool:
 def _describe(export: "Export", out: Path) -> None:
     bundle, parity, cost = export.bundle, export.parity, export.cost
     if parity:
-        click.echo(
+        echo(
             f"Largest difference from {parity.reference}: {parity.error:.2g} (limit {parity.limit:g}), "
             f"on {parity.images}."
         )
     if cost:
-        click.echo(
+        echo(
             f"INT8 in {cost.layers - cost.in_float} of {cost.layers} layers. Five-shot accuracy: "
             f"{cost.before:.1f}% in FP32, {cost.after:.1f}% in INT8, on {cost.images} images of "
             f"{cost.classes} classes that calibration did not see."
         )
-    classes = f"{len(bundle.base.names)} base classes" if bundle.base else "no base classes"
-    click.echo(
+    classes = count(len(bundle.base_classes), "base class") if bundle.base_classes else "no base classes"
+    echo(
         f"Wrote {out}: {bundle.precision.upper()}, {bundle.preprocessing.size} px, {bundle.width} features, "
         f"{classes}, {out.stat().st_size / 1e6:.1f} MB."
     )
 
 
-def _build(export: "Export", precision: str | None, lowering: str, out: Path, copy: Path | None) -> None:
+def _build(bundle: "Bundle", precision: str | None, lowering: str, out: Path, copy: Path | None) -> None:
     from fbn_runtime.engines import build_engine
 
-    build_engine(export.bundle, precision, lowering)
+    try:
+        engine = build_engine(bundle, precision, lowering)
+    except FbnError as error:
+        raise FbnError(f"{error} There is no engine, but {out} is whole and runs on ONNX Runtime.") from error
+    layers = count(engine.plugin_layers, "plugin layer") if engine.plugin_layers else "no plugin"
+    summary = f"TensorRT engine: {engine.precision.upper()}, {layers}, {len(engine.plan) / 1e6:.1f} MB"
+    if engine.seconds is None:
+        echo(f"{summary}; built, not run. {engine.not_run}")
+    else:
+        echo(
+            f"{summary}, {1e3 * engine.seconds:.2f} ms an image. Largest difference on the probes: {engine.error:.2g}."
+        )
+    if copy:
+        with atomic_write(copy) as file:
+            file.write(engine.plan)
+        limit = " It needs fbn's plugin; for trtexec or DeepStream, add --lowering folded."
+        echo(f"Wrote {copy}.{limit if engine.plugin_layers else ''}")

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,12 @@ from fbn_export.parity import largest_error
 from fbn_runtime import Recognizer
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.bundle import Bundle
+from fbn_runtime.engines import cached_engine
 from fbn_runtime.errors import FbnError
 from fbn_runtime.graphs.bank import has_banks
 from fbn_training.checkpoint import Checkpoint
+
+needs_rtx = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="only TensorRT-RTX builds without a GPU")
 
 
 def in_new_process(folder, *arguments, without=()):
@@ -111,6 +115,35 @@ def test_int8_from_a_bundle_needs_no_torch(bundle_file, base, tmp_path):
     assert np.array_equal(bundle.base.means, Bundle.load(bundle_file).base.means)
 
 
+@needs_rtx
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [("", "FP16, "), ("--precision fp32 --lowering plugin", "FP32, 9 plugin layers")],
+    ids=["defaults", "plugin"],
+)
+def test_engine_from_a_bundle_needs_neither_torch_nor_onnx_runtime(bundle_file, tmp_path, options, words):
+    shutil.copy(bundle_file, tmp_path / "model.fbn")
+    arguments = ["model.fbn", "--to", "trt", "--engine", "model.plan", *options.split()]
+    done = in_new_process(tmp_path, *arguments, without=("torch", "timm", "onnxruntime"))
+    assert done.returncode == 0, done.stderr
+    assert words in done.stdout and ("built, not run" in done.stdout) != ("ms an image" in done.stdout)
+    assert (tmp_path / "model.plan").read_bytes() == cached_engine(Bundle.load(bundle_file)).plan
+    assert (tmp_path / "model.fbn").read_bytes() == bundle_file.read_bytes()
+
+
+@needs_rtx
+def test_tensorrt_builds_int8_from_the_sample_in_the_checkpoint(export, checkpoint):
+    result = export(checkpoint, "--to", "trt", "--precision", "int8")
+    assert result.exit_code == 0 and "INT8 in 9 of 9 layers" in result.stdout and "engine: INT8" in result.stdout
+
+
+def test_without_tensorrt_a_working_bundle_is_left(bundle_file, base, tmp_path):
+    done = in_new_process(tmp_path, bundle_file, "--to", "trt", without=("tensorrt", "tensorrt_rtx"))
+    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "pip install tensorrt" in done.stderr
+    (prediction,) = Recognizer(tmp_path / "model.fbn", tmp_path / "gallery.db", "cpu").predict(next(base.glob("*/*")))
+    assert len(prediction.top) == 4
+
+
 def test_graph_that_differs_from_torch_is_refused_and_the_old_bundle_stays(
     export, checkpoint, bundle_file, monkeypatch
 ):
@@ -155,6 +188,7 @@ def test_bundle_whose_probes_fail_is_not_converted(export, bundle_file):
         ("whole.fbn --engine model.plan", 2, "needs --to trt"),
         ("whole.fbn --lowering plugin", 2, "needs --to trt"),
         ("--to trt --precision int8 --lowering plugin", 2, "no INT8 kernel"),
+        ("timm:resnet18 --to trt --lowering plugin", 2, "no filter banks"),
         ("--to trt --engine model.fbn", 2, "would overwrite"),
         ("cut.safetensors --out cut.safetensors", 2, "would overwrite"),
         ("model.fbn --precision fp16", 2, "cannot be undone"),
@@ -162,6 +196,7 @@ def test_bundle_whose_probes_fail_is_not_converted(export, bundle_file):
 )
 def test_bad_input_gets_one_line_and_writes_nothing(export, checkpoint, bundle_file, arguments, code, words):
     shutil.copy(bundle_file, "whole.fbn")
+    shutil.copy(bundle_file, "model.fbn")
     Path("cut.fbn").write_bytes(bundle_file.read_bytes()[:5000])
     Path("cut.safetensors").write_bytes(checkpoint.read_bytes()[:5000])
     Path("empty").mkdir()
@@ -169,4 +204,4 @@ def test_bad_input_gets_one_line_and_writes_nothing(export, checkpoint, bundle_f
     Path("unreadable/cod/1.jpg").touch()
     before = set(Path().rglob("*"))
     assert_refused(export(*arguments.split()), code, words)
-    assert set(Path().rglob("*")) == before
+    assert set(Path().rglob("*")) == before and Path("model.fbn").read_bytes() == bundle_file.read_bytes()

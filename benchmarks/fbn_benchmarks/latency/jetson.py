@@ -37,9 +37,7 @@ class Jetson:
         board = model.read_text().strip("\0\n") if model.exists() else ""
         if not board.startswith("NVIDIA"):
             return None
-        query = shutil.which("nvpmodel") and subprocess.run(
-            ["nvpmodel", "-q"], capture_output=True, text=True
-        )
+        query = shutil.which("nvpmodel") and subprocess.run(["nvpmodel", "-q"], capture_output=True, text=True)
         return cls(board, parse_power_mode(query.stdout) if query else None, _clocks_locked(root))
 
     def draw(self, work: Iterable[int], seconds: float) -> Draw | None:

@@ -27,7 +27,8 @@ class Contender:
     `run` does it for one input, and has finished when it returns: on a GPU, it synchronises. It returns the
     answer (labels, or numbers that NumPy can read), or None where answers cannot be compared.
     `probe` gives a further answer, untimed. `stages` is the same work in steps, each fed by the one before.
-    `memory` gives bytes. A peer's `target` is how many times faster ours means to be.
+    `memory` gives bytes, and `reset` undoes a run, untimed. A peer's `target` is how many times faster ours
+    means to be.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Contender:
     probe: Callable[[], Any] | None = None
     stages: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     memory: Callable[[], int] | None = None
+    reset: Callable[[], Any] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Timing:
-    """`speed_up` is this median over ours. `difference` is from our answers, and None if none was compared."""
+    """`speed_up` is this median over ours. `difference` is from our answers, if any were compared."""
 
     name: str
     runs: int
@@ -91,7 +93,7 @@ def run_row(row: Row, seconds: float, jetson: Jetson | None = None) -> Result:
     except NotRun as reason:
         return Result(row.work, [], str(reason))
     except ModuleNotFoundError as error:
-        return Result(row.work, [], f"{error.name} is not installed")
+        return Result(row.work, [], f"{error.name} is not installed.")
 
     contenders = [race.ours, *race.peers]
     answers = [_answers(contender, race.inputs) for contender in contenders]
@@ -137,7 +139,11 @@ def difference(ours: Sequence[Any], theirs: Sequence[Any]) -> float | None:
 
 
 def _answers(contender: Contender, inputs: Sequence[Any]) -> list[Any]:
-    return [*map(contender.run, inputs), contender.probe() if contender.probe else None]
+    answers = []
+    for item in inputs:
+        answers.append(contender.run(item))
+        contender.reset()
+    return [*answers, contender.probe() if contender.probe else None]
 
 
 def _calls(contender: Contender, inputs: Sequence[Any]) -> Iterator[float]:
@@ -145,7 +151,9 @@ def _calls(contender: Contender, inputs: Sequence[Any]) -> Iterator[float]:
     for item in itertools.cycle(inputs):
         start = time.perf_counter()
         contender.run(item)
-        yield time.perf_counter() - start
+        spent = time.perf_counter() - start
+        contender.reset()
+        yield spent
 
 
 def _turn(calls: Iterator[float], seconds: float) -> list[float]:

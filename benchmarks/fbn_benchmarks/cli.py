@@ -1,0 +1,18 @@
+"""`fbn-bench`. Every published figure comes from one of its commands."""
+
+import click
+
+from fbn_benchmarks.fscil.cli import fscil
+from fbn_benchmarks.latency.cli import latency
+from fbn_benchmarks.scale import scale
+from fbn_runtime.console import Group
+
+
+@click.group(cls=Group)
+def main() -> None:
+    """Measure fbn's speed and accuracy beside the alternatives."""
+
+
+main.add_command(latency)
+main.add_command(fscil)
+main.add_command(scale)
