@@ -118,13 +118,15 @@ def _clear(out: Path) -> None:
 
 def _run(out: Path, command: str, *arguments: str, capture: bool = False) -> str:
     click.secho(f"\n$ {shlex.join([command, *arguments])}", bold=True)
-    entry = f"from {PACKAGES[command]}.cli import main; main(prog_name={command!r})"  # whatever is on PATH
+    entry = f"from {PACKAGES[command]}.cli import main; main(prog_name={command!r})"  # needs no PATH
     # The user's own settings would enrol the demo's class in their real gallery.
     theirs = ("FBN_MODEL", "FBN_GALLERY", "FBN_CROP")
+    environment = {name: value for name, value in os.environ.items() if name not in theirs}
+    environment.setdefault("FBN_BACKEND", "cpu")  # building an engine would take longer than it saves
     done = subprocess.run(
         [sys.executable, "-c", entry, *arguments],
         cwd=out,
-        env={name: value for name, value in os.environ.items() if name not in theirs},
+        env=environment,
         stdout=subprocess.PIPE if capture else None,
         encoding="utf-8",
     )

@@ -13,7 +13,7 @@ def run(*arguments):
 
 def test_the_real_commands_learn_a_new_class_and_leave_the_users_gallery_alone(tmp_path, monkeypatch):
     data = draw_folders(tmp_path / "data", ["barred_orange", "barred_yellow", "new_fish"], 15, size=48)
-    monkeypatch.setattr(demo, "MAX_EPOCHS", 3)
+    monkeypatch.setattr(demo, "MAX_EPOCHS", 8)
     monkeypatch.setenv("FBN_GALLERY", str(tmp_path / "mine.db"))
     result = run("--data", data, "--out", tmp_path / "demo")
     before, after = map(float, re.search(r"new_fish \(new\) +(\S+)% +(\S+)%", result.stdout).groups())

@@ -12,7 +12,7 @@ def build(**settings):
     recipe = Recipe(**{"width": 8, "size": 16, **settings})
     embedder = Architecture.of(recipe).build()
     pixels = np.random.default_rng(0).integers(0, 256, (2, recipe.size, recipe.size, 3), np.uint8)
-    embedder(torch.tensor(pixels))
+    assert embedder(torch.tensor(pixels)).shape == (2, Architecture.of(recipe).embedding_width)
     return embedder.eval(), pixels
 
 
@@ -27,7 +27,7 @@ def test_a_network_is_as_deep_as_its_name(arch, layers):
 def test_the_embedding_depends_on_every_weight(transforms):
     embedder, pixels = build(transforms=transforms)
     embeddings = embedder.train()(torch.tensor(pixels))
-    (embeddings * torch.randn(2, embedder.backbone.width)).sum().backward()
+    (embeddings * torch.randn_like(embeddings)).sum().backward()
     assert all(weight.grad.abs().sum() > 0 for weight in embedder.parameters())
 
 

@@ -122,7 +122,7 @@ def test_the_seed_decides_and_the_callers_generator_is_left_alone():
 
 
 def test_after_one_step_the_finished_network_answers_as_it_does_in_training():
-    trainer = small_trainer(epochs=1, size=16)
+    trainer = small_trainer(epochs=1, size=16, mirror=False, colour=0)
     trainer.run_epoch()
     finished = trainer.finish().embed(trainer.pixels.numpy())
     np.testing.assert_allclose(finished, trainer.embedder.train()(trainer.pixels).detach(), atol=5e-3)

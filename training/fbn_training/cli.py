@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from fbn_runtime.console import Command, progress_bar
+from fbn_runtime.errors import FbnError
 from fbn_runtime.preprocessing import MAX_SIZE
 from fbn_training.recipe import BLOCKS, MIN_SIZE, TRANSFORM_SETS, Recipe
 
@@ -43,6 +44,8 @@ def main(data: Path, recipe_file: Path | None, out: Path, resume: bool, **option
     """Train a filter-bank network on class folders, for fbn-export to deploy."""
     recipe = Recipe.load(recipe_file) if recipe_file else None
 
+    import torch
+
     from fbn_training.resume import EarlierRun
     from fbn_training.training import train
 
@@ -52,7 +55,14 @@ def main(data: Path, recipe_file: Path | None, out: Path, resume: bool, **option
     recipe = recipe or (earlier.recipe if earlier else Recipe())
     recipe = replace(recipe, **{key: value for key, value in options.items() if value is not None})
 
-    if accuracy := train(data, recipe, out, earlier, progress_bar):
+    try:
+        accuracy = train(data, recipe, out, earlier, progress_bar)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise FbnError(
+            f"Out of memory at {recipe.size} px and {recipe.batch_size} photos a step. "
+            "Lower --size, or batch_size in a recipe, or use fewer photos."
+        ) from error
+    if accuracy:
         click.echo(
             f"Accuracy on {accuracy.photos} {accuracy.split} photos: "
             f"{accuracy.mean:.1%} (the mean of {accuracy.classes} classes)"

@@ -42,11 +42,25 @@ class Architecture:
 
     def build(self) -> Embedder:
         embedder = Embedder(ResNet(self), Preprocessing(self.size), MEAN, DEVIATION)
-        return embedder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return embedder.to(memory_format=torch.channels_last)
 
     @property
     def copies(self) -> int:
         return len(self.transforms) or 1
+
+    @property
+    def filters(self) -> int:
+        """Canonical filters in the first stage."""
+        return -(-self.width // self.copies)
+
+    @property
+    def pools(self) -> tuple[str, ...]:
+        return ("mean", "max") if self.invariant and self.copies > 1 else ()
+
+    @property
+    def embedding_width(self) -> int:
+        stages = range(len(BLOCKS[self.arch]))[-POOLED_STAGES:]
+        return sum(self.filters << stage for stage in stages) * (len(self.pools) or self.copies)
 
     def convolution(self, inputs: int, outputs: int, kernel: int, lifting: bool = False) -> nn.Module:
         """Sizes count canonical filters."""
@@ -59,14 +73,14 @@ class Architecture:
 
 
 class ResNet(nn.Module):
-    """(N, 3, size, size) to (N, `width`): the spatial means of the last stages, each of unit length, side by side.
+    """(N, 3, size, size) to (N, D): the spatial means of the last stages, each of unit length, side by side.
 
     The last stage knows little but the base classes; the earlier ones help to tell new classes apart.
     """
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        filters = -(-architecture.width // architecture.copies)
+        filters = architecture.filters
         self.stem, side = _stem(architecture, filters)
         self.stages = nn.ModuleList()
         for index, count in enumerate(BLOCKS[architecture.arch]):
@@ -78,11 +92,7 @@ class ResNet(nn.Module):
             else:
                 stage.append(Block(architecture, filters, filters))
             self.stages.append(stage.extend([Block(architecture, filters, filters) for _ in range(count - 1)]))
-        pooled = architecture.invariant and architecture.copies > 1
-        modes = ("mean", "max") if pooled else ()
-        self.pools = nn.ModuleList(OrientationPool(architecture.copies, mode) for mode in modes)
-        pooled_filters = sum(filters >> back for back in range(POOLED_STAGES))
-        self.width = pooled_filters * (len(modes) or architecture.copies)
+        self.pools = nn.ModuleList(OrientationPool(architecture.copies, mode) for mode in architecture.pools)
 
     def forward(self, images: Tensor) -> Tensor:
         maps = [self.stem(images)]

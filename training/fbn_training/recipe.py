@@ -53,7 +53,7 @@ class Recipe:
         ),
     )
     form: str | None = _choice(None, FORMS)
-    invariant: bool = _switch(False)
+    invariant: bool = _switch(True)
 
     epochs: int | None = _number(None, 1, whole=True)
     batch_size: int = _number(32, 2, whole=True)
@@ -65,9 +65,9 @@ class Recipe:
     seed: int = _number(0, 0, 2**32 - 1, whole=True)
 
     crop: float = _number(0.7, 0.1, 1)
-    rotation: float = _number(15, 0, 180)
+    rotation: float = _number(30, 0, 180)
     mirror: bool = _switch(True)
-    colour: float = _number(0.2, 0, 1)
+    colour: float = _number(0.4, 0, 1)
 
     def __post_init__(self) -> None:
         for setting in dataclasses.fields(self):

@@ -1,5 +1,6 @@
 """The training loop: a network, its objective and optimisers, and photos that stay on the device."""
 
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,7 +20,7 @@ from fbn_training.tensor_file import prefixed, section
 
 WARM_UP, COOL_DOWN = 0.05, 0.7  # shares of the run in which the learning rate rises from, and falls to, zero
 ADAM_RATIO = 0.15  # of the learning rate, for all that is not a filter
-NORM_PHOTOS = 1024
+NORM_BATCHES = 50
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -48,7 +49,7 @@ class Trainer:
             self.architecture = Architecture.of(recipe)
             self.embedder = self.architecture.build().to(device)
             self.objective = Objective(
-                self.embedder.backbone.width, labels.max() + 1, len(labels), recipe.scale, recipe.gamma
+                self.architecture.embedding_width, labels.max() + 1, len(labels), recipe.scale, recipe.gamma
             ).to(device)
 
         parameters = [*self.embedder.parameters(), *self.objective.parameters()]
@@ -61,13 +62,8 @@ class Trainer:
 
     def run_epoch(self, progress: Progress = quietly) -> float:
         """Show the network one view of each photo, and return the mean loss."""
-        seed = np.random.SeedSequence((self.recipe.seed, self.epoch)).generate_state(1)
-        generator = torch.Generator().manual_seed(int(seed[0]))
-        count, size = len(self.labels), min(self.recipe.batch_size, len(self.labels))
-        steps = count // size  # whole batches only: a different few photos sit out each epoch
-        order = torch.randperm(count, generator=generator)[: steps * size].to(self.device).view(steps, size)
-        views = self.augmentation.draw(steps * size, generator).to(self.device).view(steps, size, -1)
-
+        order, views = self._batches()
+        steps = len(order)
         self.embedder.train()
         total = torch.zeros((), device=self.device)
         for step in progress(range(steps), f"Epoch {self.epoch + 1}/{self.epochs}", steps):
@@ -91,15 +87,23 @@ class Trainer:
         return loss.detach()
 
     def finish(self) -> Embedder:
-        """The network in eval mode, with batch-norm statistics from photos as they are, not from views.
+        """The network in eval mode, with batch-norm statistics taken afresh.
 
-        The running ones also lag behind the weights, which ruins a run of few steps.
+        The running ones lag behind the weights, which ruins a run of few steps.
         """
-        order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(self.recipe.seed))
-        rows = order[:NORM_PHOTOS].to(self.device)
-        batches = rows.tensor_split(max(len(rows) // self.recipe.batch_size, 1))
-        update_bn((self.pixels[batch] for batch in batches), self.embedder)
+        batches = itertools.islice(zip(*self._batches(), strict=True), NORM_BATCHES)
+        update_bn((augment.apply(self.pixels[rows], views) for rows, views in batches), self.embedder)
         return self.embedder.eval()
+
+    def _batches(self) -> tuple[Tensor, Tensor]:
+        """This epoch's rows (steps, batch) and their views (steps, batch, ...)."""
+        seed = np.random.SeedSequence((self.recipe.seed, self.epoch)).generate_state(1)
+        generator = torch.Generator().manual_seed(int(seed[0]))
+        count, size = len(self.labels), min(self.recipe.batch_size, len(self.labels))
+        steps = count // size  # whole batches only: a different few photos sit out each epoch
+        order = torch.randperm(count, generator=generator)[: steps * size].view(steps, size)
+        views = self.augmentation.draw(steps * size, generator).view(steps, size, -1)
+        return order.to(self.device), views.to(self.device)
 
     def _set_rate(self, done: float) -> None:
         factor = min(done / WARM_UP, 1, (1 - done) / COOL_DOWN)
