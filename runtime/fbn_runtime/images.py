@@ -165,6 +165,9 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if white is None or not low >= -0.01 * white:
         kind = "float" if image.mode == "F" else "integer"
         raise ImageError(f"has {kind} pixels from {low:g} to {high:g}; expected {expected}")
-    scaled = np.rint(values * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
+    black = 0
+    if 0 < high - low < white / 8:  # as from a thermal camera or a microscope, whose viewers stretch it too
+        black, white = low, high - low
+    scaled = np.rint((values - black) * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
     scaled[hidden] = 255
     return Image.fromarray(scaled)

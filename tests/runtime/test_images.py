@@ -91,6 +91,10 @@ def test_deep_grey_is_scaled(pixels, format):
     assert gap(encoded(Image.fromarray(pixels), format), GREY) < 1
 
 
+def test_deep_grey_in_a_narrow_band_is_stretched():
+    assert gap(encoded(Image.fromarray(GREY + np.uint16(8000)), "TIFF"), GREY) < 2
+
+
 def test_deep_colour_is_scaled_or_refused_but_never_black():
     assert gap(deep_colour(257), PICTURE) == 0
     with pytest.raises(ImageError, match="12-bit"):

@@ -2,6 +2,7 @@
 
 import difflib
 
+import numpy as np
 import timm
 import torch
 from timm.data import resolve_model_data_config
@@ -13,10 +14,15 @@ from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.embedder import Embedder
 
 LARGEST_DEFAULT_SIZE = 384  # weights made for more, such as DINOv2's 518 px, run at 224 unless told otherwise
+CENTRE_SPREAD = 0.3  # of the frame's side; the middle of an edge still weighs a third as much as the centre
 
 
 class PooledFeatures(nn.Module):
-    """A timm model's pooled features, from before any layers that only serve its classifier."""
+    """A timm model's pooled features, from before any layers that only serve its classifier.
+
+    A convolutional network's last map is pooled with more weight on its middle, where the subject of a photo
+    tends to be. A transformer pools in its own way.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -24,18 +30,22 @@ class PooledFeatures(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.model.forward_features(images)  # type: ignore[operator]
-        if features.ndim == 4 and features.shape[1] == self.model.num_features != self.model.head_hidden_size:
-            return features.mean((2, 3))
+        if features.ndim == 4 and features.shape[1] == self.model.num_features:
+            return (features * _centre_weights(features.shape[2]).to(features)).mean((2, 3))
         return self.model.forward_head(features, pre_logits=True)  # type: ignore[operator]
+
+
+def _centre_weights(side: int) -> Tensor:
+    """A Gaussian bell over (side, side), with mean 1."""
+    bell = np.exp(-0.5 * ((np.arange(side) + 0.5 - side / 2) / (CENTRE_SPREAD * side)) ** 2)
+    return torch.tensor(np.outer(bell, bell) / bell.mean() ** 2, dtype=torch.float32)
 
 
 def load_pretrained(name: str, size: int | None = None) -> Embedder:
     """`name` is as timm takes it; its weights are downloaded once, to Hugging Face's cache."""
     if parse_model_name(name)[0] is None and not timm.is_model(name):
         nearest = difflib.get_close_matches(name, timm.list_pretrained(), 1)
-        raise FbnError(
-            f"timm has no model {name!r}." + (f" Did you mean timm:{nearest[0]}?" if nearest else "")
-        )
+        raise FbnError(f"timm has no model {name!r}." + (f" Did you mean timm:{nearest[0]}?" if nearest else ""))
     model = _create(name)
     config = resolve_model_data_config(model)
     native = config["input_size"][-1]
@@ -54,9 +64,7 @@ def load_pretrained(name: str, size: int | None = None) -> Embedder:
         with torch.no_grad():
             embedder(torch.zeros(1, size, size, 3, dtype=torch.uint8))
     except (AssertionError, RuntimeError) as error:
-        raise FbnError(
-            f"timm:{name} cannot take {size} px ({error}). Its weights expect {native}."
-        ) from error
+        raise FbnError(f"timm:{name} cannot take {size} px ({error}). Its weights expect {native}.") from error
     return embedder
 
 
