@@ -7,6 +7,7 @@ transparency, and decoding a large JPEG at full size.
 import io
 import os
 import re
+import threading
 import warnings
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
@@ -33,6 +34,7 @@ else:
     register_heif_opener(thumbnails=False)
     FORMATS.append("HEIF")
 
+_CALLERS_IMAGE = threading.Lock()  # it may load lazily, and be in a batch twice
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -67,7 +69,8 @@ def read_image(source: ImageSource, at_least: int | None = None, crop: Crop | No
         if isinstance(source, np.ndarray):
             return _develop(_from_array(source), None, crop)
         if isinstance(source, Image.Image):
-            return _develop(source, None, crop)  # scaled decoding would change the caller's image
+            with _CALLERS_IMAGE:
+                return _develop(source, None, crop)  # scaled decoding would change the caller's image
         if isinstance(source, bytes):
             return _develop(_open(io.BytesIO(source)), at_least, crop)
         if isinstance(source, str | os.PathLike):

@@ -4,9 +4,9 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.enrolment import Enrolment, Shared, Skipped, review, why_nothing
 from fbn_runtime.errors import FbnError, ImageError
-from fbn_runtime.folders import find_images
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.gallery.derived import Derived
 from fbn_runtime.gallery.photos import Photo, encode, shrink
@@ -23,10 +22,9 @@ from fbn_runtime.head import KEEP, Candidate, Decision
 from fbn_runtime.images import Crop, ImageSource, path_of
 from fbn_runtime.live_head import LiveHead
 from fbn_runtime.names import class_name
+from fbn_runtime.pipeline import Batch, Images, each_image, embed_batches
 from fbn_runtime.preprocessing import is_blank, read_ahead
 from fbn_runtime.views import embed_views
-
-Images: TypeAlias = ImageSource | Iterable[ImageSource]
 
 
 @dataclass(frozen=True)
@@ -92,10 +90,10 @@ class Recognizer:
         """The network's unit-length vectors (N, D), before whitening."""
         vectors = [np.empty((0, self.bundle.width), np.float32)]
         for batch in self._batches(images):
-            for source, pixels in batch:
+            for source, pixels in batch.images:
                 if isinstance(pixels, ImageError):
                     raise _named(source, pixels)
-            vectors.append(self._embed([pixels for _, pixels in batch]))
+            vectors.append(batch.vectors)
         return np.concatenate(vectors)
 
     def classify(self, embeddings: np.ndarray) -> list[Decision]:
@@ -109,9 +107,8 @@ class Recognizer:
     def predict_each(self, images: Images) -> Iterator[Prediction]:
         """`predict`, a few images at a time, so that memory stays flat however many there are."""
         for batch in self._batches(images):
-            readable = [pixels for _, pixels in batch if not isinstance(pixels, ImageError)]
-            decisions = iter(self.classify(self._embed(readable)) if readable else ())
-            for source, pixels in batch:
+            decisions = iter(self.classify(batch.vectors) if len(batch.vectors) else ())
+            for source, pixels in batch.images:
                 if isinstance(pixels, ImageError):
                     if not isinstance(source, bytes) and path_of(source) is None:
                         raise _named(source, pixels)  # the program's mistake, which must not pass for "unknown"
@@ -129,7 +126,7 @@ class Recognizer:
         """`enroll` for several classes, as one change."""
         sources: dict[str, list[ImageSource]] = {}
         for name, images in classes.items():
-            sources.setdefault(class_name(name), []).extend(_each(images))
+            sources.setdefault(class_name(name), []).extend(each_image(images))
         reports = {name: Enrolment(name) for name in sources}
         shots = self._take(sources, reports)
         if not any(report.taken or report.duplicates for report in reports.values()):
@@ -187,26 +184,8 @@ class Recognizer:
             self.gallery.add(((name, shot.photo, shot.path) for name, shot in rows), f"enrol {what}")
             Derived(self.gallery, self.bundle).put_vectors({shot.photo.id: shot.vectors for _, shot in rows})
 
-    def _batches(self, images: Images) -> Iterator[list[tuple[ImageSource, Any]]]:
-        """Each image with its pixels, or with the `ImageError` that reading it raised."""
-        results = read_ahead(lambda source: self.bundle.preprocessing.pixels(source, self.crop), _each(images))
-        while batch := list(itertools.islice(results, self.backend.batch)):
-            yield batch
-
-    def _embed(self, pixels: list[np.ndarray]) -> np.ndarray:
-        return self.backend.embed(np.stack(pixels))
-
-
-def _each(images: Images) -> Iterator[ImageSource]:
-    if isinstance(images, np.ndarray):
-        single = images.ndim != 4
-    else:
-        single = isinstance(images, str | bytes) or not isinstance(images, Iterable)
-    for image in [images] if single else images:  # type: ignore[union-attr]
-        if isinstance(image, str | os.PathLike):
-            yield from find_images([image])
-        else:
-            yield image  # type: ignore[misc]
+    def _batches(self, images: Images) -> Iterator[Batch]:
+        return embed_batches(images, self.bundle.preprocessing, self.crop, self.backend)
 
 
 def _named(source: ImageSource, error: ImageError) -> ImageError:

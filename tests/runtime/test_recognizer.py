@@ -56,6 +56,28 @@ def test_every_form_of_an_image_gives_one_embedding(fbn, tmp_path):
     assert fbn.embed([]).shape == (0, 48)
 
 
+def test_a_camera_may_reuse_its_buffer(fbn):
+    def frames(buffer):
+        for query in QUERIES:
+            buffer[:] = query
+            yield buffer
+
+    assert np.array_equal(fbn.embed(frames(QUERIES[0].copy())), fbn.embed(QUERIES))
+
+
+def test_a_backend_that_resizes_gets_the_whole_frames(fbn, gallery):
+    class Resizing:
+        name, batch, embed, shapes = "resizing", 8, fbn.backend.embed, []
+
+        def embed_frame(self, frame):
+            self.shapes.append(frame.shape)
+            return fbn.embed(frame)
+
+    images = [QUERIES[0], QUERIES[1][..., 0]]
+    assert Recognizer(fbn.bundle, gallery, Resizing()).embed(images) == pytest.approx(fbn.embed(images), abs=1e-6)
+    assert Resizing.shapes == [(32, 40, 3), (16, 16, 3)]
+
+
 def test_a_bad_file_is_a_record_but_a_bad_array_is_raised(fbn, tmp_path):
     missing, good = fbn.predict([tmp_path / "no.jpg", QUERIES[0]])
     assert "No such file" in missing.error and good.top[0].label == "cod"

@@ -14,6 +14,8 @@ BACKENDS = ("tensorrt", "cuda", "cpu")  # fastest first
 
 
 class Backend(Protocol):
+    """One that can resize also has `embed_frame`, from a `uint8` RGB frame (H, W, 3) of any size to (1, D)."""
+
     name: str
     batch: int  # how many images it likes at once
 

@@ -2,7 +2,9 @@
 
 import platform
 from collections.abc import Callable
-from importlib.metadata import version
+
+import numpy as np
+import PIL
 
 from fbn_runtime.backends import BACKENDS, open_backend
 from fbn_runtime.bundle import Bundle
@@ -17,9 +19,13 @@ from fbn_runtime.images import FORMATS
 @device_command("doctor")
 def doctor(device: Device) -> None:
     """Check the install, the model and the whole gallery. Exits 1 if this device cannot predict."""
-    _line("ok", "Python", f"{platform.python_version()}, NumPy {version('numpy')}, Pillow {version('pillow')}")
+    from fbn_runtime.gpu.status import gpu_status
+
+    _line("ok", "Python", f"{platform.python_version()}, NumPy {np.__version__}, Pillow {PIL.__version__}")
     if "HEIF" not in FORMATS:
         _line("absent", "HEIC", "Phone photos need a decoder (pip install pi-heif).")
+    for works, part, detail in gpu_status():
+        _line("ok" if works else "absent", part, detail)
 
     try:
         bundle = Bundle.load(device.model)
@@ -37,7 +43,10 @@ def doctor(device: Device) -> None:
 
 
 def _backend(name: str, bundle: Bundle) -> str:
-    return f"the probes agree to {bundle.check(open_backend(name, bundle).embed, 'int8'):.1e}"
+    backend = open_backend(name, bundle)
+    engine = getattr(backend, "engine", None)
+    precision = engine.precision if engine else bundle.precision
+    return f"{precision.upper()}; the probes agree to {bundle.check(backend.embed, precision):.1e}"
 
 
 def _gallery(gallery: Gallery, bundle: Bundle) -> str:
