@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 MAX_SIZE = 2048
+REDUCING_GAP = 2.0  # whole blocks are averaged first, down to twice the size: much quicker, and hardly different
 BLANK_LEVELS = 8  # of 255
 
 
@@ -41,7 +42,7 @@ class Preprocessing:
         """`uint8` (size, size, 3)."""
         image = read_image(source, self.size, crop)
         resample = Image.Resampling[self.interpolation.upper()]
-        return np.asarray(image.resize((self.size, self.size), resample, reducing_gap=2.0))
+        return np.asarray(image.resize((self.size, self.size), resample, reducing_gap=REDUCING_GAP))
 
     def read_all(self, sources: Sequence[S], progress: Progress = quietly) -> tuple[np.ndarray, list[S]]:
         """`uint8` (N, size, size, 3), and the N sources that could be read. The others are named in the log."""
