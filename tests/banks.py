@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from fbn_plugins.launch import CudaError
+from fbn_runtime.bundle import Bundle
 from fbn_runtime.errors import FbnError
 from fbn_runtime.graphs.bank import attach_function
+from fbn_runtime.preprocessing import Preprocessing
 from fbn_training import reference, transforms
 from fbn_training.layers import BankBatchNorm2d, FilterBankConv2d, OrientationPool
 
@@ -76,7 +78,7 @@ class Network(nn.Module):
 
 
 @cache
-def exported(name="rot8", form=None):
+def exported(name, form):
     """A `Network` as ONNX with its function, 19 images, and their embeddings by the float64 reference."""
     torch.manual_seed(0)
     network = Network(name, form).eval()
@@ -95,3 +97,9 @@ def exported(name="rot8", form=None):
         if isinstance(layer, FilterBankConv2d):
             layer.register_forward_hook(lambda layer, inputs, _: by_reference(layer, *inputs))
     return model, pixels.numpy(), network(pixels).detach().numpy()
+
+
+def bundle_of(name="rot8", form=None):
+    model, pixels, embeddings = exported(name, form)
+    probes = pixels[:4], embeddings[:4].astype(np.float32)
+    return Bundle(model.SerializeToString(), Preprocessing(SIZE), "fp32", name, *probes)

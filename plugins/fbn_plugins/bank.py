@@ -134,13 +134,14 @@ class Bank:
 
     def whole(self) -> list[Piece]:
         """The bank as one convolution."""
-        return [self._piece(slice(0, self.copies))]
+        return [self.piece(slice(0, self.copies))]
 
     def apart(self) -> list[Piece]:
         """The bank as a convolution for each copy, dilated where its taps allow."""
-        return [self._piece(slice(copy, copy + 1)) for copy in range(self.copies)]
+        return [self.piece(slice(copy, copy + 1)) for copy in range(self.copies)]
 
-    def _piece(self, copies: slice) -> Piece:
+    def piece(self, copies: slice) -> Piece:
+        """Consecutive copies as the smallest convolution that holds all their taps."""
         stencil = self.stencil[copies]
         centre, radius = stencil.shape[-1] // 2, self.size // 2
         offsets = np.argwhere(stencil.any(axis=(0, 1))) - centre

@@ -27,30 +27,35 @@ def register(trt: Any) -> Any:
     """
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
-    def collect(arrays: dict[str, np.ndarray]) -> Any:
-        kinds = {name: getattr(trt.PluginFieldType, dtype.upper()) for name, dtype in _FIELDS.items()}
-        return trt.PluginFieldCollection([trt.PluginField(name, arrays[name], kinds[name]) for name in _FIELDS])
+    class Fields:
+        """A collection holds bare pointers to its fields' names and arrays, so they must all live as long."""
+
+        def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+            kinds = {name: getattr(trt.PluginFieldType, dtype.upper()) for name, dtype in _FIELDS.items()}
+            self.arrays = arrays
+            self.fields = [trt.PluginField(name, arrays[name], kinds[name]) for name in _FIELDS]
+            self.collection = trt.PluginFieldCollection(self.fields)
 
     class FilterBankPlugin(*bases):  # type: ignore[misc]
-        def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+        def __init__(self, fields: Fields) -> None:
             for base in bases:
                 base.__init__(self)
             self.plugin_name, self.plugin_version, self.plugin_namespace = OP_TYPE, PLUGIN_VERSION, DOMAIN
             self.num_outputs = 1
-            self.arrays = arrays  # a field is a bare pointer into one of these
-            self.bank = Bank.from_attributes(arrays)
+            self.fields = fields
+            self.bank, self.relu = Bank.from_attributes(fields.arrays), bool(fields.arrays["relu"][0])
 
         def get_capability_interface(self, kind: Any) -> Any:
             return self
 
         def clone(self) -> Any:
-            return FilterBankPlugin(self.arrays)
+            return FilterBankPlugin(self.fields)
 
         def attach_to_context(self, context: Any) -> Any:
             return self.clone()
 
         def get_fields_to_serialize(self) -> Any:
-            return collect(self.arrays)
+            return self.fields.collection
 
         def get_output_data_types(self, input_types: Sequence) -> list:
             return [input_types[0]]
@@ -99,16 +104,18 @@ def register(trt: Any) -> Any:
         def _convolution(self, descs: Sequence) -> Convolution:
             dtype, layout = ("float16", "hwc8") if descs[0].type == trt.float16 else ("float32", "planar")
             channels, filters = descs[0].dims[1] // self.bank.groups, descs[_FILTERS].dims[0]
-            return Convolution(self.bank, channels, filters, dtype, layout, bool(self.arrays["relu"][0]))
+            return Convolution(self.bank, channels, filters, dtype, layout, self.relu)
 
     class Creator(trt.IPluginCreatorV3One):
         def __init__(self) -> None:
             trt.IPluginCreatorV3One.__init__(self)
             self.name, self.plugin_version, self.plugin_namespace = OP_TYPE, PLUGIN_VERSION, DOMAIN
-            self.field_names = collect({name: np.empty(0, dtype) for name, dtype in _FIELDS.items()})
+            self.fields = Fields({name: np.empty(0, dtype) for name, dtype in _FIELDS.items()})
+            self.field_names = self.fields.collection
 
         def create_plugin(self, name: str, fields: Sequence, phase: Any) -> Any:
-            return FilterBankPlugin({field.name: np.array(field.data) for field in fields if field.name in _FIELDS})
+            arrays = {field.name: np.array(field.data) for field in fields if field.name in _FIELDS}
+            return FilterBankPlugin(Fields(arrays))
 
     creator = Creator()
     if not trt.get_plugin_registry().register_creator(creator, DOMAIN):

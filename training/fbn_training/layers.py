@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from fbn_plugins.bank import DOMAIN, FORMS, OP_TYPE, Bank
 from fbn_runtime.errors import FbnError
 from fbn_training.op import filter_bank_conv
 from fbn_training.transforms import checked, keep_filter_size
+
+MAX_REACH = 64  # pixels; tables and folded filters grow with its square
 
 
 class FilterBankConv2d(nn.Module):
@@ -54,6 +57,9 @@ class FilterBankConv2d(nn.Module):
         self.bank = Bank(tuple(matrices.ravel().tolist()), kernel_size, form, lifting, stride, padding)
         if (self.bank.slices < 0).all(axis=1).any():
             raise FbnError("One of these transforms would read no input. Add the identity to the set.")
+        reach = (np.abs(matrices[:, :2]) @ [kernel_size // 2, kernel_size // 2, 1]).max()
+        if form == "features" and reach > MAX_REACH:
+            raise FbnError(f"These transforms reach {reach:g} pixels from a filter's centre; the limit is {MAX_REACH}.")
         self._bank_json = self.bank.to_json()
         shape = (out_channels, self.bank.groups * in_channels, kernel_size, kernel_size)
         self.weight = nn.Parameter(torch.empty(shape))

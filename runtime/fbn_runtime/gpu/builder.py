@@ -33,12 +33,11 @@ def build_plan(model: "ModelProto") -> tuple[bytes, int]:
 
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # FP32 must mean FP32, or the probes fail
-    profile = builder.create_optimization_profile()
-    for tensor in map(network.get_input, range(network.num_inputs)):
-        batch, *rest = tensor.shape
-        if batch < 0:
-            profile.set_shape(tensor.name, (1, *rest), (1, *rest), (MAX_BATCH, *rest))
-    config.add_optimization_profile(profile)
+    batch, *rest = network.get_input(0).shape
+    if batch < 0:
+        profile = builder.create_optimization_profile()
+        profile.set_shape(network.get_input(0).name, (1, *rest), (1, *rest), (MAX_BATCH, *rest))
+        config.add_optimization_profile(profile)
     if library.is_rtx() and _has_gpu():
         # Its default is a list of RTX cards, which leaves out data-centre GPUs and Jetsons.
         config.num_compute_capabilities = 1

@@ -12,9 +12,8 @@ from fbn_plugins.compiler import nvrtc_version
 from fbn_plugins.launch import CudaError, Launch
 from fbn_plugins.resizing import resize
 from fbn_runtime.gpu.runner import Runner
-from fbn_runtime.preprocessing import Preprocessing
+from fbn_runtime.preprocessing import REDUCING_GAP, Preprocessing
 
-REDUCING_GAP = 2.0  # as in `Preprocessing.pixels`
 _RECENT_SHAPES = 4
 
 
@@ -41,7 +40,7 @@ class FrameResizer:
     def embed(self, frame: np.ndarray) -> np.ndarray:
         # `pixels` also converts or refuses whatever is not plain RGB.
         if frame.dtype == np.uint8 and frame.shape in self._recent and self._has_compiler():
-            return self._runner.run_after(Resize(self._preprocessing, (frame.shape[0], frame.shape[1])), frame)
+            return self._runner.run_whole(frame, Resize(self._preprocessing, (frame.shape[0], frame.shape[1])))
         pixels = self._preprocessing.pixels(frame)
         if frame.shape[2:] == (3,) and frame.shape != pixels.shape:
             self._recent.append(frame.shape)

@@ -69,10 +69,6 @@ class Lane:
             self._enqueue()
         self._stream.synchronize()
 
-    def enqueue_network(self) -> None:
-        if not self._context.execute_async_v3(self._stream.handle):
-            raise library.failure("run the engine")
-
     def close(self) -> None:
         if self._graph:
             self._graph.close()
@@ -82,7 +78,8 @@ class Lane:
         self._cuda.memcpy_htod_async(self._raw, self.input, self._stream)
         for launch in self._launches:
             self._submit(launch, self._stream.handle)
-        self.enqueue_network()
+        if not self._context.execute_async_v3(self._stream.handle):
+            raise library.failure("run the engine")
         self._cuda.memcpy_dtoh_async(self.output, self._result, self._stream)
 
 
@@ -112,8 +109,8 @@ class Runner:
                 outputs.append(lane.output[:count].copy())
         return np.concatenate(outputs)
 
-    def run_after(self, prelude: Prelude, raw: np.ndarray) -> np.ndarray:
-        """One input, which `prelude` makes from `raw` on the GPU."""
+    def run_whole(self, raw: np.ndarray, prelude: Prelude | None = None) -> np.ndarray:
+        """`raw` as one batch; or the one input that `prelude` makes from it on the GPU."""
         with self._turn():
             lane = self._lane(raw.shape, prelude)
             lane.input[...] = raw

@@ -1,0 +1,111 @@
+"""Everything that only a GPU can show, against the float64 reference. Run by `make test-gpu`."""
+
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from fbn_runtime import engines
+from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
+from fbn_runtime.backends.tensorrt import TensorRTBackend
+from fbn_runtime.graphs.half import to_half
+from fbn_training.op import filter_bank_conv
+from tests.banks import bundle_of, by_reference, exported, layer_and_input, relative_error
+
+pytestmark = pytest.mark.gpu
+
+TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
+BANKS = [("rot8", "filters"), ("rot8", "features"), ("scales", "features"), ("composition", "features")]
+
+
+@pytest.fixture(autouse=True)
+def exact_float32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("channels", [(3, 5), (16, 40)], ids=["narrow", "whole-vectors"])
+@pytest.mark.parametrize(("name", "form"), BANKS)
+def test_op_matches_reference(name, form, channels, precision):
+    layer, input = layer_and_input(name, form, channels, shape=(3, 17, 11))
+    expected = by_reference(layer, input.requires_grad_())
+    grad = torch.randn_like(expected)
+    wanted = torch.autograd.grad(expected, (input, *layer.parameters()), grad)
+    with torch.autocast("cuda", torch.float16, enabled=precision == "fp16"):
+        output = layer.float().cuda()(input.float().cuda())
+    found = torch.autograd.grad(output, (input, *layer.parameters()), grad.to(output))
+    assert max(map(relative_error, (output, *found), (expected, *wanted))) < TOLERANCE[precision]
+
+
+@pytest.mark.parametrize("form", ["filters", "features"])
+def test_opcheck_and_compile(form):
+    layer, input = layer_and_input("rot8", form)
+    expected = by_reference(layer, input)
+    layer, input = layer.float().cuda(), input.float().cuda().requires_grad_()
+    torch.library.opcheck(filter_bank_conv, (input, layer.weight, layer.bias, layer.bank.to_json()))
+    assert relative_error(torch.compile(layer, fullgraph=True)(input), expected) < TOLERANCE["fp32"]
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("lowering", ["plugin", "folded"])
+@pytest.mark.parametrize(("name", "form"), BANKS)
+def test_engine_matches_reference_at_any_batch(name, form, lowering, precision, caplog):
+    bundle, (_, pixels, expected) = bundle_of(name, form), exported(name, form)
+    assert engines.build_engine(bundle, precision, lowering).not_run is None
+    backend = TensorRTBackend(bundle)
+    assert (backend.engine.precision, backend.engine.lowering) == (precision, lowering)
+    for count in (1, 2, 5, 16, 19):
+        assert relative_error(backend.embed(pixels[:count]), expected[:count]) < TOLERANCE[precision]
+    assert "without a CUDA graph" not in caplog.text
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize(("name", "form"), BANKS)
+def test_onnx_runtime_matches_reference(name, form, precision):
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    model, pixels, expected = exported(name, form)
+    backend = OnnxRuntimeBackend((to_half(model) if precision == "fp16" else model).SerializeToString(), "cuda")
+    assert relative_error(backend.embed(pixels), expected) < TOLERANCE[precision]
+
+
+def test_a_plugin_engine_reloads_in_a_fresh_process(tmp_path):
+    bundle = bundle_of()
+    bundle.save(tmp_path / "model.fbn")
+    engines.build_engine(bundle, "fp16", "plugin")
+    code = """if True:
+        import sys
+        sys.modules.update(torch=None, onnx=None)  # so it cannot have been rebuilt
+        from fbn_runtime.backends import open_backend
+        from fbn_runtime.bundle import Bundle
+        print(open_backend("tensorrt", Bundle.load(sys.argv[1])).engine.plugin_layers)"""
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "model.fbn"], text=True) == "3\n"
+
+
+def test_auto_is_timed_and_serves_threads_and_frames():
+    bundle, (_, pixels, expected) = bundle_of(), exported("rot8", None)
+    assert engines.build_engine(bundle).seconds > 0
+    backend = TensorRTBackend(bundle)
+    with ThreadPoolExecutor(4) as pool:
+        assert relative_error(np.concatenate(list(pool.map(backend.embed, pixels[:, None]))), expected) < 1e-2
+    for shape in ((1080, 1920), (37, 23)):
+        for frame in np.random.default_rng(0).integers(256, size=(3, *shape, 3), dtype=np.uint8):
+            on_cpu = backend.embed(bundle.preprocessing.pixels(frame)[None])
+            assert relative_error(backend.embed_frame(frame), on_cpu) < 1e-5
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_is_clean(tool, monkeypatch):
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
+    assert sanitizer, "compute-sanitizer comes with the CUDA toolkit"
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or an overrun lands inside PyTorch's pool
+    ours = [f"--kernel-name=kne={name}" for name in ("convolve", "mix", "shrink", "resample")]
+    options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", *ours]
+    chosen = "op_matches or (engine_matches and rot8 and plugin) or frames"
+    subprocess.run([sanitizer, *options, sys.executable, "-m", "pytest", "--gpu", __file__, "-k", chosen], check=True)

@@ -1,0 +1,139 @@
+"""The real TensorRT parser and builder, the plugin and the cache. TensorRT-RTX needs no GPU for any of it."""
+
+import ctypes
+import dataclasses
+import json
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+
+from fbn_runtime import engines
+from fbn_runtime.errors import FbnError
+from fbn_runtime.gpu import device, library
+from fbn_runtime.gpu.status import gpu_status
+from tests import shim
+from tests.banks import bundle_of, by_reference, layer_and_input, needs, relative_error
+
+
+@pytest.fixture(autouse=True)
+def trt(monkeypatch, tmp_path):
+    monkeypatch.setenv("FBN_CACHE", str(tmp_path / "cache"))
+    if not needs(library.is_rtx):
+        needs(device.driver_version)
+    return library.tensorrt()
+
+
+@pytest.fixture
+def no_gpu():
+    if gpu_status()[0][0]:
+        pytest.skip("tests a machine without a GPU")
+
+
+def python(code, *arguments):
+    result = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", ["rot8", "scales"], ids=["resampled-filters", "sampled-features"])
+def test_engines_hold_plugin_layers_only_when_asked(name, precision):
+    plugin, folded = (engines.build_engine(bundle_of(name), precision, how) for how in ("plugin", "folded"))
+    assert (plugin.precision, plugin.lowering, plugin.plugin_layers) == (precision, "plugin", 3)
+    assert (folded.precision, folded.lowering, folded.plugin_layers) == (precision, "folded", 0)
+    assert b"transforms" in plugin.plan and b"transforms" not in folded.plan  # the plugin's serialised field
+
+
+def test_without_a_gpu_the_default_is_fp16_folded_and_not_run(no_gpu):
+    engine = engines.build_engine(bundle_of())
+    assert (engine.precision, engine.lowering, engine.error) == ("fp16", "folded", None)
+    assert "NVIDIA driver" in engine.not_run
+
+
+def test_what_was_built_is_used_and_is_rebuilt_alike_when_stale(caplog):
+    bundle = bundle_of()
+    built = engines.build_engine(bundle, "fp32", "plugin")
+    assert engines.cached_engine(bundle) == built and "Building" not in caplog.text
+
+    with zipfile.ZipFile(engines.cache_path(bundle)) as archive:
+        record = json.loads(archive.read("record.json"))
+    with zipfile.ZipFile(engines.cache_path(bundle), "w") as archive:
+        archive.writestr("plan", b"from another TensorRT")
+        archive.writestr("record.json", json.dumps(record | {"stamp": "tensorrt 8.6"}))
+    rebuilt = engines.cached_engine(bundle)
+    assert (rebuilt.precision, rebuilt.lowering) == ("fp32", "plugin") and len(rebuilt.plan) > 1000
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-50], lambda data: data[:999] + b"\xaa\x55" + data[1001:]])
+def test_a_damaged_cache_is_rebuilt_once(damage, caplog):
+    bundle = bundle_of()
+    engines.build_engine(bundle, lowering="folded")
+    path = engines.cache_path(bundle)
+    path.write_bytes(damage(path.read_bytes()))
+    assert engines.cached_engine(bundle) == engines.cached_engine(bundle)
+    assert caplog.text.count("Building") == 1
+
+
+def test_an_unwritable_cache_still_gives_an_engine(tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file, where a folder should be")
+    assert engines.build_engine(bundle_of(), lowering="folded").plan and "cannot be kept" in caplog.text
+
+
+def test_precision_cannot_be_regained():
+    with pytest.raises(FbnError, match="FP16 bundle cannot give an FP32 engine"):
+        engines.build_engine(dataclasses.replace(bundle_of(), precision="fp16"), "fp32")
+
+
+def test_a_device_builds_without_torch_or_onnx_runtime(tmp_path):
+    bundle_of().save(tmp_path / "model.fbn")
+    code = """if True:
+        import sys
+        sys.modules.update(torch=None, onnxruntime=None)
+        from fbn_runtime import bundle, engines
+        print(engines.build_engine(bundle.Bundle.load(sys.argv[1]), lowering="plugin").plugin_layers)"""
+    assert python(code, tmp_path / "model.fbn") == "3\n"
+
+
+def test_the_backend_fails_before_any_heavy_import(no_gpu):
+    code = """if True:
+        import sys
+        from fbn_runtime.backends.tensorrt import TensorRTBackend
+        try:
+            TensorRTBackend(None)
+        except Exception as error:
+            print(type(error).__name__, {"onnx", "cuda", "pycuda", "tensorrt", "tensorrt_rtx"} & set(sys.modules))"""
+    assert python(code) == "FbnError set()\n"
+
+
+def test_a_plugin_made_from_its_serialised_fields_launches_the_right_work(trt, monkeypatch):
+    """TensorRT cannot call `enqueue` without a GPU, so this does, with the shim for a driver."""
+    from fbn_plugins import driver, plugin
+
+    monkeypatch.setattr(driver, "submit", shim.submit)
+    layer, input = layer_and_input("composition", channels=(2, 3), stride=2)
+    values = {
+        name: np.array(value, np.float32 if name == "transforms" else np.int32, ndmin=1)
+        for name, value in (layer.bank.attributes() | {"relu": 1}).items()
+    }
+    fields = [
+        trt.PluginField(name, array, getattr(trt.PluginFieldType, array.dtype.name.upper()))
+        for name, array in values.items()
+    ]
+    creator = plugin.register(trt)
+    built = creator.create_plugin("layer", trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD)
+    loaded = creator.create_plugin("layer", built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME)
+    for each in (built, loaded):  # TensorRT 10.3 expects to own a plugin, and corrupts the heap if Python frees one
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+
+    expected = by_reference(layer, input).relu()
+    tensors = input, layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias, expected * np.nan
+    arrays = [np.ascontiguousarray(tensor.detach().numpy(), np.float32) for tensor in tensors]
+    descs = [trt.PluginTensorDesc() for _ in arrays]
+    for desc, array in zip(descs, arrays, strict=True):
+        desc.dims, desc.type = trt.Dims(array.shape), trt.float32
+    addresses = [array.ctypes.data for array in arrays]
+    loaded.enqueue(descs[:3], descs[3:], addresses[:3], addresses[3:], 0, 0)
+    assert relative_error(arrays[3], expected) < 1e-6
