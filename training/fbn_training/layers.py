@@ -131,8 +131,9 @@ class BankBatchNorm2d(nn.BatchNorm2d):
     def _track(self, input: Tensor) -> tuple[Tensor, Tensor]:
         """The batch's mean and variance, (channels,) each, which are also added to the running ones."""
         # Running terms that are thrown away: with them, bfloat16 data gets float32 statistics.
-        spare = self.weight.new_zeros(2, input.shape[1])
-        means, variances = torch.stack(torch.batch_norm_update_stats(input, *spare, 0.0)).view(2, self.copies, -1)
+        spare_mean, spare_variance = self.weight.new_zeros(2, input.shape[1])
+        moments = torch.batch_norm_update_stats(input, spare_mean, spare_variance, 0.0)
+        means, variances = torch.stack(moments).view(2, self.copies, -1)
         between, mean = torch.var_mean(means, dim=0, correction=0)
         variance = between + variances.mean(0)
         count = input.numel() // self.num_features

@@ -32,8 +32,11 @@ class Lane:
         from fbn_plugins import driver
 
         trt, self._cuda, self._submit = library.tensorrt(), pycuda(), driver.submit
-        self._stream, self._context = self._cuda.Stream(), _execution_context(engine)
-        self._memory: list[Any] = []
+        options = _context_options(engine)
+        self._stream, self._context = self._cuda.Stream(), engine.create_execution_context(*options)
+        if self._context is None:
+            raise library.failure("prepare the engine")
+        self._kept = options  # and device memory: all that the context only points to
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         source, target = sorted(names, key=lambda name: engine.get_tensor_mode(name) != trt.TensorIOMode.INPUT)
         network_shape = (1, *tuple(engine.get_tensor_shape(source))[1:]) if prelude else shape
@@ -58,7 +61,7 @@ class Lane:
 
     def upload(self, array: np.ndarray) -> int:
         """Copy an array to device memory that lasts as long as the lane, and return its address."""
-        self._memory.append(memory := self._cuda.mem_alloc(array.nbytes))
+        self._kept.append(memory := self._cuda.mem_alloc(array.nbytes))
         self._cuda.memcpy_htod(memory, array)
         return int(memory)
 
@@ -93,7 +96,7 @@ class Runner:
         with self._turn():
             runtime = library.tensorrt().Runtime(library.logger())
             self._held = [runtime, runtime.deserialize_cuda_engine(plan)]
-        self.close = weakref.finalize(self, _release, self._gpu, self._lanes, self._held)
+        weakref.finalize(self, _release, self._gpu, self._lanes, self._held)
         if self._held[-1] is None:
             raise library.failure("load the engine")
 
@@ -142,20 +145,13 @@ class Runner:
                 raise FbnError(f"The GPU failed: {error}") from error
 
 
-def _execution_context(engine: Any) -> Any:
-    if library.is_rtx():
-        # By default it swaps in faster kernels later, behind the back of a captured graph.
-        config, strategies = (
-            engine.create_runtime_config(),
-            library.tensorrt().DynamicShapesKernelSpecializationStrategy,
-        )
-        config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
-        context = engine.create_execution_context(config)
-    else:
-        context = engine.create_execution_context()
-    if context is None:
-        raise library.failure("prepare the engine")
-    return context
+def _context_options(engine: Any) -> list[Any]:
+    """TensorRT-RTX by default swaps in faster kernels later, behind the back of a captured graph."""
+    if not library.is_rtx():
+        return []
+    config, strategies = engine.create_runtime_config(), library.tensorrt().DynamicShapesKernelSpecializationStrategy
+    config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+    return [config]
 
 
 def _release(gpu: Gpu, lanes: dict[Hashable, Lane], held: list[Any]) -> None:

@@ -120,8 +120,8 @@ def bind_plugin(model: ModelProto) -> ModelProto:
         if relu := draft.only_reader(fused[-1].output[0], "Relu"):
             fused.append(relu)
         fields = bank.attributes() | {"relu": int(relu is not None)}
-        lookup = {"plugin_namespace": DOMAIN, "plugin_version": PLUGIN_VERSION}
-        layer = helper.make_node(OP_TYPE, inputs, fused[-1].output, node.name, domain=DOMAIN, **fields, **lookup)
+        fields |= {"plugin_namespace": DOMAIN, "plugin_version": PLUGIN_VERSION}
+        layer = helper.make_node(OP_TYPE, inputs, fused[-1].output, node.name, domain=DOMAIN, **fields)
         draft.nodes[draft.nodes.index(fused.pop())] = layer  # the last place, where the residual is ready
         for replaced in fused:
             draft.nodes.remove(replaced)
@@ -176,7 +176,7 @@ def _window(piece: Piece) -> dict:
 def _tables(bank: Bank, pieces: list[Piece], channels: int) -> dict:
     """The attributes that the function's body reads."""
     taps = bank.size**2
-    tables = {"strides": [bank.stride] * 2, "taps_shape": [0, bank.groups, -1, taps]}
+    tables: dict = {"strides": [bank.stride] * 2, "taps_shape": [0, bank.groups, -1, taps]}
     for index, piece in enumerate(pieces):
         copies = len(piece.slices)
         values = _window(piece) | {

@@ -36,7 +36,7 @@ class Draft:
             if node is None or any(self.evaluate(source) is None for source in node.input):
                 return None
             values = ReferenceEvaluator(node).run(None, {source: self.constants[source] for source in node.input})
-            self.constants.update(zip(node.output, values, strict=True))
+            self.constants.update(zip(node.output, map(np.asarray, values), strict=True))
             self.nodes.remove(node)
         return self.constants[name]
 
