@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import onnx
 import torch
@@ -56,7 +57,8 @@ def _strip_provenance(model: onnx.ModelProto) -> None:
     """Drop stack traces, paths and version stamps. A gallery's embeddings are keyed by the graph's hash."""
     model.producer_name, model.producer_version = "fbn", ""
     graph = model.graph
-    for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer, *graph.value_info):
+    parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer, *graph.value_info]
+    for part in parts:
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
 

@@ -11,8 +11,10 @@ from fbn_benchmarks.latency import enrolment_latency, gpu_latency, photos, race,
 from fbn_benchmarks.latency.processes import peak_memory, python
 from fbn_benchmarks.latency.race import Contender, NotRun, Race, Row, difference, run_row
 from fbn_export.bundling import make_bundle
+from fbn_runtime.gpu import library
 from fbn_training.recipe import Recipe
 from fbn_training.training import train
+from tests.banks import needs
 
 
 class Clock:
@@ -129,7 +131,7 @@ def test_every_timed_enrolment_takes_five_new_shots(small_model, tmp_path):
 
 
 def test_tensorrt_builds_the_peer_s_engine(small_model, tmp_path):
-    pytest.importorskip("tensorrt_rtx_libs")
+    needs(library.tensorrt)
     assert len(gpu_latency.peer_plan(workbench.Workbench(tmp_path, str(small_model), None, None))) > 1000
 
 

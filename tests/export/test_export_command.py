@@ -3,7 +3,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +16,10 @@ from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.engines import cached_engine
 from fbn_runtime.errors import FbnError
+from fbn_runtime.gpu import library
 from fbn_runtime.graphs.bank import has_banks
 from fbn_training.checkpoint import Checkpoint
-
-needs_rtx = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="only TensorRT-RTX builds without a GPU")
+from tests.banks import needs
 
 
 def in_new_process(folder, *arguments, without=()):
@@ -115,13 +114,13 @@ def test_int8_from_a_bundle_needs_no_torch(bundle_file, base, tmp_path):
     assert np.array_equal(bundle.base.means, Bundle.load(bundle_file).base.means)
 
 
-@needs_rtx
 @pytest.mark.parametrize(
     ("options", "words"),
     [("", "FP16, "), ("--precision fp32 --lowering plugin", "FP32, 9 plugin layers")],
     ids=["defaults", "plugin"],
 )
 def test_engine_from_a_bundle_needs_neither_torch_nor_onnx_runtime(bundle_file, tmp_path, options, words):
+    needs(library.tensorrt)
     shutil.copy(bundle_file, tmp_path / "model.fbn")
     arguments = ["model.fbn", "--to", "trt", "--engine", "model.plan", *options.split()]
     done = in_new_process(tmp_path, *arguments, without=("torch", "timm", "onnxruntime"))
@@ -131,8 +130,8 @@ def test_engine_from_a_bundle_needs_neither_torch_nor_onnx_runtime(bundle_file, 
     assert (tmp_path / "model.fbn").read_bytes() == bundle_file.read_bytes()
 
 
-@needs_rtx
 def test_tensorrt_builds_int8_from_the_sample_in_the_checkpoint(export, checkpoint):
+    needs(library.tensorrt)
     result = export(checkpoint, "--to", "trt", "--precision", "int8")
     assert result.exit_code == 0 and "INT8 in 9 of 9 layers" in result.stdout and "engine: INT8" in result.stdout
 

@@ -14,6 +14,8 @@ from fbn_benchmarks.latency.workbench import Workbench
 from fbn_runtime.images import read_image
 from fbn_runtime.recognizer import Recognizer
 
+Stages = dict[str, Callable[[Any], Any]]
+
 
 def ours(bench: Workbench, name: str, recognizer: Recognizer, work: str) -> Contender:
     """`work` says what an input is: the path of a "file" or a "folder", or a pair of RGB and BGR "frame"s."""
@@ -22,7 +24,7 @@ def ours(bench: Workbench, name: str, recognizer: Recognizer, work: str) -> Cont
     def label(images: Any) -> list[str]:
         return [prediction.top[0].label for prediction in recognizer.predict(images)]
 
-    later_stages: dict[str, Callable[[Any], Any]] = {
+    later_stages: Stages = {
         "network": lambda pixels: recognizer.backend.embed(pixels[None]),
         "head": recognizer.classify,
     }
@@ -46,14 +48,14 @@ def opencv_peer(bench: Workbench, name: str, network: Network, work: str, target
     def label_folder(folder: Path) -> list[str]:
         return [pipeline.label(read(path)) for path in sorted(folder.iterdir())]
 
-    later_stages: dict[str, Callable[[Any], Any]] = {
+    later_stages: Stages = {
         "normalise": pipeline.normalise,
         "network": network,
         "head": pipeline.nearest,
     }
     contender = Contender(name, label_folder, target, lambda: pipeline.embed(bench.probe[..., ::-1].copy()))
     if work == "file":
-        stages = {"decode": read, "resize": pipeline.resize, **later_stages}
+        stages: Stages = {"decode": read, "resize": pipeline.resize, **later_stages}
         return replace(contender, run=lambda path: [pipeline.label(read(path))], stages=stages)
     if work == "frame":
         stages = {"resize": lambda frames: pipeline.resize(frames[1]), **later_stages}

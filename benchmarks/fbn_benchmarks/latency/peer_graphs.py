@@ -37,7 +37,7 @@ def plain_network(bundle: Bundle) -> PlainNetwork:
     graph.nodes = [node for node in graph.nodes if node not in front]
     for node in graph.readers(tensor):
         node.input[:] = ["images" if name == tensor else name for name in node.input]
-    shape = ["batch", 3, size, size]
+    shape = ("batch", 3, size, size)
     graph.model.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("images", onnx.TensorProto.FLOAT, shape))
     return PlainNetwork(graph.finish(), -black / gain, gain)
 

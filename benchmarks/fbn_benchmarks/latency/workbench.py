@@ -107,7 +107,7 @@ class Workbench:
 
     def fbn_edge(self, precision: str, *arguments: str | Path) -> processes.Command:
         """The command line that runs the same recognizer on the CPU."""
-        places = ["--model", self.model(precision), "--gallery", self.gallery(precision)]
+        places = ("--model", self.model(precision), "--gallery", self.gallery(precision))
         return processes.fbn_edge(*arguments, *places, "--backend", "cpu")
 
     def peer_graph(self, precision: str) -> Path:

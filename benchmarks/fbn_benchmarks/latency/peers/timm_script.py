@@ -15,8 +15,8 @@ from PIL import Image
 
 def main(name: str, size: str, store: str, *photos: str) -> None:
     model = timm.create_model(name, pretrained=True, num_classes=0).eval()
-    if hasattr(model, "set_input_size"):
-        model.set_input_size((int(size), int(size)))
+    if set_input_size := getattr(model, "set_input_size", None):
+        set_input_size((int(size), int(size)))
     config = timm.data.resolve_model_data_config(model)
     config.update(input_size=(3, int(size), int(size)), crop_pct=1.0, crop_mode="squash")
     transform = timm.data.create_transform(**config)
