@@ -79,12 +79,12 @@ class Derived:
         """A notice that names the classes which only other models of this gallery know, if there are any."""
         with self._database.transaction() as db:
             others = {name for (names,) in db.execute("SELECT base_classes FROM models") for name in json.loads(names)}
-            lost = self._gallery.bases(others).keys() - {info.name for info in self._gallery.classes()}
+            lost = self._gallery.bases(others).keys() - self._gallery.bases().keys()
         if not lost:
             return None
         return (
             f"This model lacks base classes that an earlier one had: {', '.join(sorted(lost, key=natural_order))}. "
-            "Enrol them, or export it with them (--base)."
+            "Only their enrolled shots count now; --base at export brings them back."
         )
 
     def is_registered(self) -> bool:
