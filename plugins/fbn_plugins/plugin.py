@@ -114,7 +114,9 @@ def register(trt: Any) -> Any:
             self.field_names = self.fields.collection
 
         def create_plugin(self, name: str, fields: Sequence, phase: Any) -> Any:
-            arrays = {field.name: np.array(field.data) for field in fields if field.name in _FIELDS}
+            arrays = {
+                field.name: np.array(field.data, _FIELDS[field.name]) for field in fields if field.name in _FIELDS
+            }
             return FilterBankPlugin(Fields(arrays))
 
     creator = Creator()

@@ -31,15 +31,28 @@ def resize(
         cells = upload(np.empty((height, width, 3), np.uint8))
         launches.append(Launch.for_each(height * width * 3, _SHRINK, (source, cells), (*shape, *steps)))
         source = cells
-    narrow = upload(np.empty((height, size, 3), np.uint8))
-    for ends, outer, length, extent, inner in (
-        ((source, narrow), height, width, shape[1] / steps[1], 3),
-        ((narrow, target), 1, height, shape[0] / steps[0], 3 * size),
-    ):
-        first, weights = _weights(length, extent, size, resample)
-        addresses, integers = (*ends, upload(first), upload(weights)), (weights.shape[1], outer, length, size, inner)
+    lengths, extents = [height, width], (shape[0] / steps[0], shape[1] / steps[1])
+    order = _order(height, width, extents, size, resample)
+    for axis in order:
+        length, lengths[axis] = lengths[axis], size
+        outer, inner = (lengths[0], 3) if axis else (1, 3 * lengths[1])
+        result = target if axis == order[-1] else upload(np.empty((*lengths, 3), np.uint8))
+        first, weights = _weights(length, extents[axis], size, resample)
+        addresses = (source, result, upload(first), upload(weights))
+        integers = (weights.shape[1], outer, length, size, inner)
         launches.append(Launch.for_each(outer * size * inner, _RESAMPLE, addresses, integers))
+        source = result
     return launches
+
+
+def _order(
+    height: int, width: int, extents: tuple[float, float], size: int, resample: Image.Resampling
+) -> tuple[int, int]:
+    """The axes in the order that Pillow takes them. It rounds in between, and its rule varies by version, so try."""
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width), dtype=np.uint8))
+    narrow = noise.resize((size, height), resample, (0, 0, extents[1], height))
+    width_first = narrow.resize((size, size), resample, (0, 0, size, extents[0]))
+    return (1, 0) if width_first == noise.resize((size, size), resample, (0, 0, extents[1], extents[0])) else (0, 1)
 
 
 def _weights(length: int, extent: float, size: int, resample: Image.Resampling) -> tuple[np.ndarray, np.ndarray]:

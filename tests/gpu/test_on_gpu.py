@@ -1,19 +1,25 @@
 """Everything that only a GPU can show, against the float64 reference. Run by `make test-gpu`."""
 
+import json
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 
+from fbn_benchmarks.drawn_fish import KINDS, draw_folders
 from fbn_runtime import engines
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.backends.tensorrt import TensorRTBackend
+from fbn_runtime.bundle import Bundle
 from fbn_runtime.graphs.half import to_half
+from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.op import filter_bank_conv
 from tests.banks import bundle_of, by_reference, exported, layer_and_input, relative_error
 
@@ -98,6 +104,36 @@ def test_auto_is_timed_and_serves_threads_and_frames():
         for frame in np.random.default_rng(0).integers(256, size=(3, *shape, 3), dtype=np.uint8):
             on_cpu = backend.embed(bundle.preprocessing.pixels(frame)[None])
             assert relative_error(backend.embed_frame(frame), on_cpu) < 1e-5
+
+
+def test_a_model_that_overflows_fp16_gets_an_fp32_engine_and_one_notice(caplog):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+        g (uint8[N, 1, 1, 3] images) => (float[N, 2] embeddings) <float[3, 2] w = {900, 1200, 0, 0, 0, 0}> {
+            pixels = Cast<to = 1>(images)
+            flat = Flatten(pixels)
+            large = MatMul(flat, w)
+            axes = Constant<value = int64[1] {1}>()
+            length = ReduceL2(large, axes)
+            embeddings = Div(large, length) }""")
+    probes = np.full((1, 1, 1, 3), 255, np.uint8), np.float32([[0.6, 0.8]])
+    bundle = Bundle(model.SerializeToString(), Preprocessing(1), "fp32", "overflows", *probes)
+    assert [TensorRTBackend(bundle).engine.precision for _ in range(2)] == ["fp32", "fp32"]
+    assert caplog.text.count("FP16 failed") == 1
+
+
+def test_the_four_commands_run_on_tensorrt(tmp_path, monkeypatch):
+    def run(command):
+        name, *arguments = command.split()
+        return subprocess.check_output([Path(sys.executable).with_name(name), *arguments], cwd=tmp_path, text=True)
+
+    monkeypatch.setenv("FBN_BACKEND", "tensorrt")
+    draw_folders(tmp_path / "base", list(KINDS)[:4], 20)
+    draw_folders(tmp_path / "shots", ["new_fish"], 5)
+    run("fbn-train --data base --epochs 2")
+    assert "not run" not in run("fbn-export --to trt")
+    run("fbn-edge enroll --class new_fish --images shots")
+    records = [json.loads(line) for line in run("fbn-edge predict shots --json").splitlines()]
+    assert len(records) == 5 and any(record["top"][0]["label"] == "new_fish" for record in records)
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])

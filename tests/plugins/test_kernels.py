@@ -83,8 +83,8 @@ def test_the_ops_gpu_path_forward_and_backward(monkeypatch, form, half):
 @pytest.mark.parametrize(
     ("shape", "interpolation"),
     [((135, 241), name) for name in INTERPOLATIONS]
-    + [(shape, "bicubic") for shape in [(96, 160), (40, 50), (7, 9), (16, 200), (1, 1)]],
-    ids=str,  # ragged cells, whole cells, no cells, enlarging, one axis left alone, one pixel
+    + [(shape, "bicubic") for shape in [(96, 160), (40, 50), (7, 9), (16, 200), (61, 9), (1, 1)]],
+    ids=str,  # ragged cells, whole cells, no cells, enlarging, one axis left alone, height first, one pixel
 )
 def test_resize_equals_preprocessing_to_the_bit(shape, interpolation):
     frame = np.random.default_rng(0).choice(np.uint8([0, 3, 128, 255]), (*shape, 3))  # harsh, so that bicubic clips

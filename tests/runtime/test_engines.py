@@ -137,3 +137,18 @@ def test_a_plugin_made_from_its_serialised_fields_launches_the_right_work(trt, m
     addresses = [array.ctypes.data for array in arrays]
     loaded.enqueue(descs[:3], descs[3:], addresses[:3], addresses[3:], 0, 0)
     assert relative_error(arrays[3], expected) < 1e-6
+
+
+def test_importing_rtx_first_never_aborts(tmp_path):
+    """Its parser kills the process if it meets a plugin and cannot open the library name that the wheel lacks."""
+    if not library.is_rtx():
+        pytest.skip("tests TensorRT-RTX")
+    bundle_of().save(tmp_path / "model.fbn")
+    code = """if True:
+        import sys, tensorrt_rtx
+        from fbn_runtime import bundle, engines, errors
+        try:
+            print(engines.build_engine(bundle.Bundle.load(sys.argv[1]), lowering="plugin").lowering)
+        except errors.FbnError as error:
+            print(error)"""
+    assert python(code, tmp_path / "model.fbn").startswith(("tensorrt_rtx was imported before", "plugin"))

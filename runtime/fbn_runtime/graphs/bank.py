@@ -8,7 +8,8 @@ from operator import attrgetter
 
 import numpy as np
 import onnx
-from onnx import FunctionProto, ModelProto, NodeProto, helper, numpy_helper
+from numpy.typing import ArrayLike
+from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from fbn_plugins.bank import DOMAIN, OP_TYPE, PLUGIN_VERSION, Bank, Piece
 from fbn_runtime.errors import FbnError
@@ -19,9 +20,9 @@ from fbn_runtime.graphs.draft import Draft, attributes
 _PIECE = """
     slices{i} = Constant<value: tensor = @slices{i}>()
     stencil{i} = Constant<value: tensor = @stencil{i}>()
-    rows_shape{i} = Constant<value_ints: ints = @rows_shape{i}>()
-    dense_shape{i} = Constant<value_ints: ints = @dense_shape{i}>()
-    repeats{i} = Constant<value_ints: ints = @repeats{i}>()
+    rows_shape{i} = Constant<value: tensor = @rows_shape{i}>()
+    dense_shape{i} = Constant<value: tensor = @dense_shape{i}>()
+    repeats{i} = Constant<value: tensor = @repeats{i}>()
     chosen{i} = Gather<axis = 1>(taps_or_zeros, slices{i})
     by_copy{i} = Transpose<perm = [1, 0, 2, 3, 4]>(chosen{i})
     rows{i} = Reshape(by_copy{i}, rows_shape{i})
@@ -35,8 +36,8 @@ _PIECE = """
 _FUNCTION = """
 <domain: "{domain}", opset_import: ["": {opset}]>
 {name}<{attributes}>(X, W, B) => (Y) {{
-    taps_shape = Constant<value_ints: ints = @taps_shape>()
-    one_more_slice = Constant<value_ints = [0, 0, 0, 0, 0, 1, 0, 0]>()
+    taps_shape = Constant<value: tensor = @taps_shape>()
+    one_more_slice = Constant<value = int64[8] {{0, 0, 0, 0, 0, 1, 0, 0}}>()
     filters = Cast<to = 1>(W)
     offsets = Cast<to = 1>(B)
     taps = Reshape(filters, taps_shape)
@@ -119,7 +120,7 @@ def bind_plugin(model: ModelProto) -> ModelProto:
             fused.append(add)
         if relu := draft.only_reader(fused[-1].output[0], "Relu"):
             fused.append(relu)
-        fields = bank.attributes() | {"relu": int(relu is not None)}
+        fields: dict = bank.attributes() | {"relu": int(relu is not None)}
         fields |= {"plugin_namespace": DOMAIN, "plugin_version": PLUGIN_VERSION}
         layer = helper.make_node(OP_TYPE, inputs, fused[-1].output, node.name, domain=DOMAIN, **fields)
         draft.nodes[draft.nodes.index(fused.pop())] = layer  # the last place, where the residual is ready
@@ -174,20 +175,24 @@ def _window(piece: Piece) -> dict:
 
 
 def _tables(bank: Bank, pieces: list[Piece], channels: int) -> dict:
-    """The attributes that the function's body reads."""
+    """The attributes that the function's body reads. Its constants are tensors: ONNX Runtime 1.19 misreads lists."""
     taps = bank.size**2
-    tables: dict = {"strides": [bank.stride] * 2, "taps_shape": [0, bank.groups, -1, taps]}
+    tables = {"strides": [bank.stride] * 2, "taps_shape": _integers([0, bank.groups, -1, taps])}
     for index, piece in enumerate(pieces):
         copies = len(piece.slices)
         values = _window(piece) | {
-            "slices": numpy_helper.from_array(piece.slices % (bank.groups + 1)),
+            "slices": _integers(piece.slices % (bank.groups + 1)),
             "stencil": numpy_helper.from_array(piece.stencil.reshape(copies, taps, -1).astype(np.float32)),
-            "rows_shape": [copies, -1, taps],
-            "dense_shape": [-1, channels, piece.size, piece.size],
-            "repeats": [copies],
+            "rows_shape": _integers([copies, -1, taps]),
+            "dense_shape": _integers([-1, channels, piece.size, piece.size]),
+            "repeats": _integers([copies]),
         }
         tables |= {f"{name}{index}": value for name, value in values.items()}
     return tables
+
+
+def _integers(values: ArrayLike) -> TensorProto:
+    return numpy_helper.from_array(np.array(values, np.int64))
 
 
 def _function(names: list[str], pieces: int, opset: int) -> FunctionProto:
