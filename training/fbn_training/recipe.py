@@ -64,8 +64,8 @@ class Recipe:
     hold_out: float = _number(0.1, 0, 0.5)
     seed: int = _number(0, 0, 2**32 - 1, whole=True)
 
-    crop: float = _number(0.7, 0.1, 1)
-    rotation: float = _number(30, 0, 180)
+    crop: float = _number(0.55, 0.1, 1)
+    rotation: float = _number(45, 0, 180)
     mirror: bool = _switch(True)
     colour: float = _number(0.4, 0, 1)
 
