@@ -6,6 +6,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from fbn_plugins.files import cache_dir
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend, cpu_features, load_onnxruntime
 from fbn_runtime.bundle import Bundle
@@ -24,7 +26,8 @@ def open_cpu(bundle: Bundle) -> OnnxRuntimeBackend:
     entry = cache_dir() / "onnxruntime" / hashlib.sha256(key.encode()).hexdigest()[:32]
     with suppress(FbnError, OSError):
         backend = OnnxRuntimeBackend(entry / GRAPH)
-        bundle.check(backend.embed, bundle.precision)
+        # One at a time, since ONNX Runtime keeps the memory of the largest batch that it has run.
+        bundle.check(lambda probes: np.concatenate([backend.embed(probe[None]) for probe in probes]), "fp32")
         return backend
     with suppress(FbnError, OSError):
         return _fill(entry, bundle)

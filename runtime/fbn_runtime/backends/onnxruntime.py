@@ -69,7 +69,8 @@ def _session_options(onnxruntime: ModuleType) -> Any:
     # Left to itself it starts a thread for each of the machine's cores, even those that this process may not use.
     if hasattr(os, "sched_getaffinity") and (cores := len(os.sched_getaffinity(0))) != os.cpu_count():
         options.intra_op_num_threads = cores
-    # Between images, the cores belong to the decoders.
+    # Idle threads spin only long enough to bridge two layers, and not between images: decoders need the cores.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "200")
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if "vnni" not in cpu_features():  # x86's fastest integer kernels then overflow; other CPUs ignore this
         options.add_session_config_entry("session.x64quantprecision", "1")
