@@ -24,6 +24,7 @@ PHOTOS_IN_ALL = 10_000
 FOLDS = 3
 SHOTS = (1, 2, 5, 20)  # the enrolments that are rehearsed
 DRAWS = 8
+NEAR_COPY = 0.75  # squared distance, as a share of the variance among a photo's own views
 ENOUGH = 100  # held-out photos from which on their scores' quantiles are taken as they are
 
 
@@ -63,6 +64,16 @@ def fit_base(
 
 def _spread(items: Sequence[T], most: int) -> list[T]:
     return [items[index] for index in np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]
+
+
+def distinct(vectors: np.ndarray) -> np.ndarray:
+    """(photos, views, D) without near-copies, which would pass for proof that the class hardly varies."""
+    limit = NEAR_COPY * vectors.var(1).sum(-1).mean()
+    kept = [0]
+    for index in range(1, len(vectors)):
+        if np.square(vectors[kept] - vectors[index]).sum(-1).mean(-1).min() >= limit:
+            kept.append(index)
+    return vectors[kept]
 
 
 def calibrate(classes: Sequence[np.ndarray], width: int, unseen: Sequence[np.ndarray] | None = None) -> Calibration:

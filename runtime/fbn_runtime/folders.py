@@ -1,8 +1,9 @@
 """Finding photos and classes in folders as cameras and people leave them."""
 
+import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fbn_runtime.errors import FbnError
@@ -26,7 +27,18 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
             yield path
 
 
+def require_images(paths: Sequence[Path]) -> Iterator[Path]:
+    """`find_images`, which must find one."""
+    images = find_images(paths)
+    if (first := next(images, None)) is None:
+        raise FbnError(f"There are no images in {', '.join(map(str, paths))}.")
+    return itertools.chain([first], images)
+
+
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if not os.access(folder, os.R_OK | os.X_OK):
+        yield folder  # to be reported as an image that cannot be opened, while the rest go on
+        return
     for path in _entries(folder):
         if path.is_dir():
             if (real := path.resolve()) not in seen:
@@ -56,15 +68,19 @@ def _holds_images(folder: Path) -> bool:
 
 
 def has_split(root: Path, split: str) -> bool:
-    """Whether `root` keeps its class folders under `train/` and the like, and has the one named `split`.
+    return split in _splits(root)
 
-    A folder `train/` with photos directly in it is a class: of trains.
-    """
-    train = root / "train"
-    if not _holds_images(train) or any(map(_is_image, _entries(train))):
-        return False
-    others = [path.name for path in _entries(root) if path != train and _holds_images(path)]
-    return (not others or any(name in _HELD_OUT for name in others)) and split in ("train", *others)
+
+def _splits(root: Path) -> dict[str, Path]:
+    """`train/` and its siblings by lower-case name, if they hold class folders. Else it is a class: of trains."""
+    folders = {path.name.lower(): path for path in _entries(root)} if root.is_dir() else {}
+    if "train" not in folders or not folders["train"].is_dir():
+        return {}
+    nested = {name for name, path in folders.items() if path.is_dir() and any(map(_holds_images, _entries(path)))}
+    is_alone = not any(_holds_images(path) for name, path in folders.items() if name != "train")
+    if "train" in nested and (is_alone or nested.intersection(_HELD_OUT)):
+        return {name: folders[name] for name in nested}
+    return {}
 
 
 def class_folders(root: str | os.PathLike[str], split: str = "train") -> dict[str, list[Path]]:
@@ -72,10 +88,10 @@ def class_folders(root: str | os.PathLike[str], split: str = "train") -> dict[st
     root = Path(root)
     if not root.is_dir():
         raise FbnError(f"{root} is not a folder; expected one with a sub-folder of photos for each class.")
-    if has_split(root, "train"):
-        if not has_split(root, split):
+    if splits := _splits(root):
+        if split not in splits:
             raise FbnError(f"{root} has train/ but no {split}/ with images. Name the folder that holds the classes.")
-        root = root / split
+        root = splits[split]
 
     classes: dict[str, list[Path]] = {}
     left_out = []

@@ -9,6 +9,7 @@ import os
 import re
 import threading
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
@@ -23,6 +24,7 @@ MAX_PIXELS = 250_000_000
 # Pillow warns above its setting and refuses above twice that. Its default refuses a 200-megapixel phone photo.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", "Corrupt EXIF|Truncated File Read|Metadata Warning", module="PIL")
 
 # Not all that Pillow knows: some of its formats start other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"]
@@ -126,7 +128,9 @@ def _develop(image: Image.Image, at_least: int | None, crop: Crop | None) -> Ima
     image.load()
     if not image.width or not image.height:
         raise ImageError("is empty")
-    turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    turn = None
+    with suppress(Exception):  # a viewer shows a photo whose EXIF is malformed, as it is stored
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     image = _to_rgb(image, deep)
     if turn is not None:
         image = image.transpose(turn)
@@ -155,10 +159,13 @@ def _to_rgb(image: Image.Image, deep: bool) -> Image.Image:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey pixels. Files do not say which value is white, so the brightest pixel decides."""
+    """Scale deep grey pixels. Files do not say which value is white, so the brightest pixels decide."""
     values = np.asarray(image)
     hidden = values == image.info.get("transparency", np.nan)
-    low, high = values.min(), values.max(where=~hidden, initial=0)
+    shown = values if hidden.all() else values[~hidden]
+    low, high = np.quantile(shown, [0.001, 0.999]).tolist()  # a hot pixel must not decide
+    if low == high:
+        low, high = float(shown.min()), float(shown.max())
     if image.mode == "F":
         expected = "0 to 1, or 0 to 255"
         white = 1 if high <= 1.01 else 255 if 16 <= high <= 256 else None
@@ -168,9 +175,9 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if white is None or not low >= -0.01 * white:
         kind = "float" if image.mode == "F" else "integer"
         raise ImageError(f"has {kind} pixels from {low:g} to {high:g}; expected {expected}")
-    black = 0
+    black, span = 0.0, float(white)
     if 0 < high - low < white / 8:  # as from a thermal camera or a microscope, whose viewers stretch it too
-        black, white = low, high - low
-    scaled = np.rint((values - black) * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
+        black, span = low, high - low
+    scaled = np.rint((values - np.float32(black)) * np.float32(255 / span)).clip(0, 255).astype(np.uint8)
     scaled[hidden] = 255
     return Image.fromarray(scaled)

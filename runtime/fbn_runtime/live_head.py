@@ -11,7 +11,7 @@ from fbn_runtime.bundle import Bundle
 from fbn_runtime.calibration import Calibration
 from fbn_runtime.console import Progress
 from fbn_runtime.errors import ImageError
-from fbn_runtime.fitting import calibrate
+from fbn_runtime.fitting import calibrate, distinct
 from fbn_runtime.gallery import Gallery, Revision
 from fbn_runtime.gallery.database import GalleryUnwritable
 from fbn_runtime.gallery.derived import Derived
@@ -51,7 +51,7 @@ class LiveHead:
         self._base_id = _digest(bundle.base.calibration.arrays().values()) if bundle.base else ""
         self._head: Head | None = None
         self._head_id = ""
-        self._revision = Revision(0, 0)
+        self._revision = Revision()
         self._unsaved = _Unsaved()
 
     def current(self, *, save: bool = True) -> Head:
@@ -111,7 +111,7 @@ class LiveHead:
             return head_id, self._head.calibration
         if (calibration := self._derived.calibration(head_id)) is None:
             self._require(photo for photos in classes for photo in photos)
-            calibration = calibrate([self._vectors(photos) for photos in sample], self._bundle.width)
+            calibration = calibrate([distinct(self._vectors(photos)) for photos in sample], self._bundle.width)
             self._unsaved.calibration = calibration if sample else None
         else:
             self._unsaved.calibration = None

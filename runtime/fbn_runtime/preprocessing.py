@@ -62,7 +62,7 @@ def is_blank(pixels: np.ndarray) -> bool:
     step = max(min(pixels.shape[:2]) // 32, 1)
     if pixels[::step, ::step, 1].std() > BLANK_LEVELS:
         return False
-    blocks = np.asarray(Image.fromarray(pixels).resize((8, 8), Image.Resampling.BOX))
+    blocks = np.asarray(Image.fromarray(pixels).reduce(6))
     return bool(np.ptp(blocks, axis=(0, 1)).max() <= BLANK_LEVELS)
 
 

@@ -138,7 +138,9 @@ class Recognizer:
             if shots and not dry_run:
                 self._store(shots)
                 if not self._head.current().calibration.can_reject:
-                    logging.getLogger("fbn").warning("Until a class has two shots, only blank frames are unknown.")
+                    logging.getLogger("fbn").warning(
+                        "Until a class has two unlike shots, only blank frames are unknown."
+                    )
         return list(reports.values())
 
     def _take(

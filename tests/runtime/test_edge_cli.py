@@ -114,8 +114,8 @@ def test_doctor_checks_the_model_and_the_gallery(edge):
     ("arguments", "message"),
     [
         (["predict", "empty"], "no images"),
-        (["predict", "empty", "--model", "none.fbn"], "no bundle"),
-        (["predict", "empty", "--model", "notes.txt"], "damaged"),
+        (["predict", "a.jpg", "--model", "none.fbn"], "no bundle"),
+        (["predict", "a.jpg", "--model", "notes.txt"], "damaged"),
         (["list", "--gallery", "notes.txt"], "left as it is"),
         (["list", "--gallery", "empty"], "cannot be used"),
         (["enroll", "--class", "x", "--images", "empty"], "no image"),

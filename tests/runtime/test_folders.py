@@ -46,7 +46,8 @@ def test_classes_have_one_order(tmp_path, above):
 
 
 def test_splits_are_told_from_a_class_of_trains(tmp_path):
-    touch(tmp_path, "split/train/cod/1.jpg", "split/test/cod/2.jpg", "plain/train/1.jpg", "plain/test/1.jpg")
+    touch(tmp_path, "split/Train/cod/1.jpg", "split/Train/cover.jpg", "split/test/cod/2.jpg")
+    touch(tmp_path, "plain/train/1.jpg", "plain/test/1.jpg")
     assert class_folders(tmp_path / "split", "test") == {"cod": [tmp_path / "split/test/cod/2.jpg"]}
     assert list(class_folders(tmp_path / "plain")) == ["test", "train"]
 

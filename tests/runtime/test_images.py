@@ -95,6 +95,16 @@ def test_deep_grey_in_a_narrow_band_is_stretched():
     assert gap(encoded(Image.fromarray(GREY + np.uint16(8000)), "TIFF"), GREY) < 2
 
 
+def test_a_hot_pixel_does_not_darken_the_rest():
+    pixels = GREY * np.uint16(16)
+    pixels[0, 0] = 65535
+    assert gap(encoded(Image.fromarray(pixels), "PNG"), GREY) < 1
+
+
+def test_malformed_exif_is_ignored():
+    assert gap(encoded(Image.fromarray(PICTURE), "PNG", exif=b"Exif\0\0garbagegarbage"), PICTURE) == 0
+
+
 def test_deep_colour_is_scaled_or_refused_but_never_black():
     assert gap(deep_colour(257), PICTURE) == 0
     with pytest.raises(ImageError, match="12-bit"):
@@ -216,5 +226,5 @@ def test_blank_means_flat_but_for_noise():
     noise = np.random.default_rng(0).normal(0, 3, (64, 64, 3))
     flat = (noise + np.array([10, 60, 90])).astype(np.uint8)
     assert is_blank(flat)
-    flat[30:36, 30:36] += 40  # a small, faint fish
+    flat[30:33, 30:34] += 40  # a small, faint fish
     assert not is_blank(flat)

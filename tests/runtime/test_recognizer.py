@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +46,13 @@ def test_without_base_classes_strangers_are_unknown(bare_bundle, gallery):
     assert fbn.predict(QUERIES[0])[0].top == ()
     fbn.enroll("pike", photos("pike", 8))
     assert [prediction.label for prediction in fbn.predict(QUERIES[:3])] == [None, None, "pike"]
+
+
+def test_near_copies_set_no_threshold(bare_bundle, gallery, caplog):
+    fbn, shot = Recognizer(bare_bundle, gallery, "cpu"), photo("pike", 0)
+    fbn.enroll("pike", [shot, shot ^ 1])
+    assert "two unlike shots" in caplog.text
+    assert fbn.predict(QUERIES[2])[0].label == "pike"
 
 
 def test_every_form_of_an_image_gives_one_embedding(fbn, tmp_path):
@@ -146,10 +154,11 @@ def test_another_model_of_the_same_width_embeds_the_shots_again(fbn, gallery, tm
     assert fbn.predict(QUERIES) == expected
 
 
-def test_a_restored_backup_is_seen(fbn, gallery, tmp_path):
+@pytest.mark.parametrize("restore", [shutil.move, shutil.copyfile])
+def test_a_restored_backup_is_seen(fbn, gallery, tmp_path, restore):
     fbn.enroll("pike", photos("pike", 5))
     Recognizer(fbn.bundle, tmp_path / "backup.db", "cpu").enroll("perch", photos("perch", 5))
-    (tmp_path / "backup.db").replace(gallery)
+    restore(tmp_path / "backup.db", gallery)
     labels = firsts(fbn, QUERIES)
     assert "perch" in labels and "pike" not in labels
 

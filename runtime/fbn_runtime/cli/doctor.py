@@ -52,10 +52,12 @@ def _backend(name: str, bundle: Bundle) -> str:
 def _gallery(gallery: Gallery, bundle: Bundle) -> str:
     if not gallery.path.exists():
         return f"{gallery.path} will be made by the first enrolment"
+    derived = Derived(gallery, bundle)
     gallery.verify()
+    derived.verify()
     classes = gallery.classes()
     contents = f"{count(len(classes), 'class')}, {count(sum(info.shots for info in classes), 'shot')}"
-    return f"{gallery.path}: {contents}. {Derived(gallery, bundle).lost_base_classes() or ''}"
+    return f"{gallery.path}: {contents}. {derived.lost_base_classes() or ''}"
 
 
 def _check(part: str, failure: str, examine: Callable[..., str], *arguments: object) -> bool:

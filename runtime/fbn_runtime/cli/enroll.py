@@ -10,7 +10,7 @@ from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, j
 from fbn_runtime.console import count, echo
 from fbn_runtime.enrolment import Enrolment
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders
+from fbn_runtime.folders import class_folders, require_images
 from fbn_runtime.images import Crop
 
 
@@ -34,7 +34,7 @@ def enroll(
     paths = [*images, *more]
     if not paths:
         raise click.UsageError("Missing option '--images'.")
-    classes = _subfolders(paths) if name is None else {name: paths}
+    classes = _subfolders(paths) if name is None else {name: list(require_images(paths))}
     reports = device.open_recognizer(crop=crop).enroll_classes(classes, dry_run=dry_run)
     for report in reports:
         echo(json.dumps(report.as_json()) if as_json else "\n".join(_describe(report)))

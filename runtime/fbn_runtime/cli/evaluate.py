@@ -28,6 +28,7 @@ def evaluate(device: Device, folder: Path, plot: Path | None, as_json: bool, kee
     plots = plot and importlib.import_module("fbn_runtime.plots")  # fails before the long part
     classes = class_folders(folder, "test")
     recognizer = device.open_recognizer(keep, crop)
+    device.note_absent_gallery()
     evaluation = Evaluation({info.name for info in recognizer.gallery.classes()})
     names = [name for name, images in classes.items() for _ in images]
     predictions = recognizer.predict_each(itertools.chain(*classes.values()))

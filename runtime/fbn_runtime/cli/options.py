@@ -10,7 +10,7 @@ import click
 
 from fbn_runtime.backends import BACKENDS
 from fbn_runtime.bundle import Bundle
-from fbn_runtime.console import Command, progress_bar
+from fbn_runtime.console import Command, echo, progress_bar
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.head import KEEP
 from fbn_runtime.images import Crop
@@ -29,6 +29,12 @@ class Device:
 
     def open_recognizer(self, keep: float = KEEP, crop: Crop | None = None) -> Recognizer:
         return Recognizer(self.model, self.gallery, self.backend, keep=keep, crop=crop, progress=progress_bar)
+
+    def note_absent_gallery(self) -> None:
+        """A mistyped name or an emptied file would otherwise only show as many "unknown" answers."""
+        is_empty = self.gallery.is_file() and not self.gallery.stat().st_size
+        if is_empty or (not self.gallery.exists() and self.gallery != Path("gallery.db")):
+            echo(f"Nothing is enrolled in {self.gallery}: it {'is empty' if is_empty else 'does not exist'}.", err=True)
 
     def open_gallery(self) -> Gallery:
         return Gallery(self.gallery, Bundle.load(self.model).base_classes)

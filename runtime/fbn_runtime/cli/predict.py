@@ -12,7 +12,7 @@ import click
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, keep_option
 from fbn_runtime.console import count, echo, progress_bar
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import find_images
+from fbn_runtime.folders import find_images, require_images
 from fbn_runtime.images import Crop
 from fbn_runtime.recognizer import Prediction
 
@@ -33,17 +33,18 @@ def predict(
     if as_json and as_csv:
         raise click.UsageError("Choose one of --json and --csv.")
     describe = _csv_line if as_csv else _json_line if as_json else _text_line
+    images = require_images(paths)
     recognizer = device.open_recognizer(keep, crop)
+    device.note_absent_gallery()
+    if as_csv:
+        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+        echo(CSV_HEADER)
     total = sum(1 for _ in find_images(paths)) if sys.stderr.isatty() else None
     seen = failed = 0
-    for prediction in progress_bar(recognizer.predict_each(paths), "Predicting", total):
-        if as_csv and not seen:
-            echo(CSV_HEADER)
+    for prediction in progress_bar(recognizer.predict_each(images), "Predicting", total):
         echo(describe(prediction))
         seen += 1
         failed += prediction.error is not None
-    if not seen:
-        raise FbnError(f"There are no images in {', '.join(map(str, paths))}.")
     if failed:
         raise FbnError(f"{failed} of {count(seen, 'image')} could not be read.")
 

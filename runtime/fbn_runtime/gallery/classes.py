@@ -15,6 +15,7 @@ from fbn_runtime.gallery.photos import Photo
 from fbn_runtime.names import class_name, natural_order
 
 UNDO_DEPTH = 100
+REVISIONS_KEPT = 1000
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,10 @@ class ShotInfo:
 
 
 class Revision(NamedTuple):
-    """Which `file` has stood at the path, and a `number` that grows with every change to it, undoing too."""
+    """`number` grows with every change, undoing too. The random `token` tells one file's history from another's."""
 
-    file: int
-    number: int
+    number: int = 0
+    token: int = 0
 
 
 class Gallery:
@@ -64,16 +65,16 @@ class Gallery:
 
     def revision(self) -> Revision:
         with self.database.transaction() as db:
-            (number,) = db.execute("SELECT coalesce(max(number), 0) FROM revisions").fetchone()
-            return Revision(self.database.generation, number)
+            last = db.execute("SELECT number, token FROM revisions ORDER BY number DESC LIMIT 1").fetchone()
+        return Revision(*last or ())
 
     def changed_since(self, earlier: Revision) -> list[str] | None:
-        """The classes that changed, or None if the file was replaced, as by a backup."""
+        """The classes that changed, or None if `earlier` is long ago, or of a file that has been replaced."""
         with self.database.transaction() as db:
-            now = self.revision()
-            if now.file != earlier.file or now.number < earlier.number:
+            if not db.execute("SELECT 1 FROM revisions WHERE number = ? AND token = ?", earlier).fetchone():
                 return None
-            return [name for (name,) in db.execute("SELECT class FROM revisions WHERE number > ?", [earlier.number])]
+            query = "SELECT DISTINCT class FROM revisions WHERE number > ?"
+            return [name for (name,) in db.execute(query, [earlier.number])]
 
     def bases(self, base_classes: Iterable[str] | None = None) -> dict[str, list[str]]:
         """For each class that has any, the base classes that go by its name; by default, the model's."""
@@ -107,7 +108,7 @@ class Gallery:
         with self._change(summary) as (db, change):
             for name, photo, source in shots:
                 db.execute("INSERT OR IGNORE INTO photos VALUES (?, ?)", photo)
-                source = source and source.encode(errors="replace").decode()  # a file name may not be Unicode
+                source = source and _absolute(source)
                 db.execute("INSERT OR IGNORE INTO shots VALUES (?, ?, ?, ?, NULL)", [name, photo.id, source, change])
 
     def rename(self, old: str, new: str, *, merge: bool = False) -> bool:
@@ -186,7 +187,7 @@ class Gallery:
         shots = self.shots(name)
         ends = Path(text).parts
         found = [shot.id for shot in shots if shot.source and ends and Path(shot.source).parts[-len(ends) :] == ends]
-        found = found or [shot.id for shot in shots if shot.source == os.path.abspath(text)]  # noqa: PTH100
+        found = found or [shot.id for shot in shots if shot.source == _absolute(text)]
         found = found or [shot.id for shot in shots if len(text) >= 4 and shot.id.startswith(text)]
         if len(found) != 1:
             raise FbnError(
@@ -220,6 +221,10 @@ class Gallery:
                 _delete(db, "removed <= ?", change - UNDO_DEPTH)
 
 
+def _absolute(path: str) -> str:
+    return os.path.abspath(path).encode(errors="replace").decode()  # noqa: PTH100 (a name may not be Unicode)
+
+
 def _announce(db: sqlite3.Connection, change: int) -> bool:
     """Tell every reader which classes a change touched, if any, and drop their cached prototypes."""
     touched = db.execute(
@@ -228,7 +233,8 @@ def _announce(db: sqlite3.Connection, change: int) -> bool:
         " UNION SELECT class FROM base_edits WHERE (added = :n OR removed = :n) AND class IS NOT NULL",
         {"n": change},
     ).fetchall()
-    db.executemany("REPLACE INTO revisions (class) VALUES (?)", touched)
+    db.executemany("INSERT INTO revisions (class, token) VALUES (?, random())", touched)
+    db.execute("DELETE FROM revisions WHERE number <= (SELECT max(number) FROM revisions) - ?", [REVISIONS_KEPT])
     db.executemany("DELETE FROM prototypes WHERE class = ?", touched)
     return bool(touched)
 

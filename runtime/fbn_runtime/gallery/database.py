@@ -24,7 +24,7 @@ CREATE INDEX shots_added ON shots (added);
 CREATE INDEX shots_removed ON shots (removed) WHERE removed IS NOT NULL;
 CREATE TABLE base_edits (base TEXT NOT NULL, class TEXT, added INTEGER NOT NULL, removed INTEGER);
 CREATE TABLE changes (number INTEGER PRIMARY KEY, summary TEXT NOT NULL);
-CREATE TABLE revisions (number INTEGER PRIMARY KEY AUTOINCREMENT, class TEXT NOT NULL UNIQUE);
+CREATE TABLE revisions (number INTEGER PRIMARY KEY, class TEXT NOT NULL, token INTEGER NOT NULL);
 CREATE TABLE models (id TEXT, base_classes TEXT, PRIMARY KEY (id, base_classes));
 CREATE TABLE vectors (photo TEXT, model TEXT, data BLOB NOT NULL, PRIMARY KEY (photo, model));
 CREATE TABLE prototypes (
@@ -43,10 +43,9 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.generation = 0  # counts the files that have stood at `path`, as when a backup is restored
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
-        self._inode: int | None = None
+        self._stamp: tuple[int, ...] | None = None
         self._blank = sqlite3.connect(":memory:", check_same_thread=False)
         self._blank.executescript(SCHEMA)
         self._active: sqlite3.Connection | None = None
@@ -61,6 +60,8 @@ class Database:
             try:
                 with self._begin(write) as self._active:
                     yield self._active
+                if write:
+                    self._stamp = self._look()
             except sqlite3.OperationalError as error:
                 if str(error).startswith(("no such", "unsupported file format")):
                     raise self.damaged(error) from error
@@ -92,25 +93,28 @@ class Database:
                 yield self._blank
 
     def _connect(self, create: bool) -> sqlite3.Connection | None:
-        try:
-            inode = self.path.stat().st_ino
-        except FileNotFoundError:
-            inode = None
-        if self._connection and inode != self._inode:
+        # SQLite notices other connections' changes, but not a backup that was copied over the file.
+        if (stamp := self._look()) != self._stamp:
             self.close()
-        if self._connection is None and (create or inode is not None):
+        if self._connection is None and (create or stamp):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             connection = sqlite3.connect(self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
             try:
-                status = self.path.stat()
                 connection.execute("PRAGMA synchronous = EXTRA")  # these boards lose power
-                if status.st_size <= CHECKED_BYTES:
+                if self.path.stat().st_size <= CHECKED_BYTES:
                     self.verify(connection)
             except BaseException:
                 connection.close()
                 raise
-            self._connection, self._inode = connection, status.st_ino
+            self._connection, self._stamp = connection, stamp
         return self._connection
+
+    def _look(self) -> tuple[int, ...] | None:
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns  # compared only for equality
 
     def _has_schema(self, connection: sqlite3.Connection) -> bool:
         (application,) = connection.execute("PRAGMA application_id").fetchone()
@@ -138,4 +142,3 @@ class Database:
             if self._connection:
                 self._connection.close()
                 self._connection = None
-                self.generation += 1

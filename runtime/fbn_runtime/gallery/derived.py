@@ -75,6 +75,13 @@ class Derived:
             row = [self._bundle.model_id, head, _sealed(buffer.getvalue())]
             db.execute("REPLACE INTO calibrations VALUES (?, ?, ?)", row)
 
+    def verify(self) -> None:
+        """Raise if any model's rows fail their checksums."""
+        with self._database.transaction() as db:
+            for table in ("vectors", "prototypes", "calibrations"):
+                for (blob,) in db.execute(f"SELECT data FROM {table}"):
+                    self._opened(blob)
+
     def lost_base_classes(self) -> str | None:
         """A notice that names the classes which only other models of this gallery know, if there are any."""
         with self._database.transaction() as db:
