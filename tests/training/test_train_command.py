@@ -112,7 +112,7 @@ def test_resume_starts_a_run_that_saved_nothing_and_leaves_a_finished_one(data):
     first, second = run(*arguments), run(*arguments)
     assert "from the beginning" in first.stderr
     assert "already finished" in second.stderr and "Epoch" not in second.stderr
-    assert "6 held-out photos" in first.stdout and second.stdout == first.stdout
+    assert "6 held-out photos" in first.stdout and first.stdout == f"{second.stdout}Wrote model.safetensors\n"
 
 
 def test_unreadable_files_and_classes_are_named_and_skipped(data):

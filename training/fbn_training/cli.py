@@ -67,4 +67,5 @@ def main(data: Path, recipe_file: Path | None, out: Path, resume: bool, **option
             f"Accuracy on {accuracy.photos} {accuracy.split} photos: "
             f"{accuracy.mean:.1%} (the mean of {accuracy.classes} classes)"
         )
-    click.echo(f"Wrote {out}")
+    if not earlier or earlier.state:
+        click.echo(f"Wrote {out}")
