@@ -1,12 +1,13 @@
 """Pretrained timm backbones, with the preprocessing that their weights expect."""
 
 import difflib
+from typing import Any
 
 import numpy as np
 import timm
 import torch
 from timm.data import resolve_model_data_config
-from timm.models import parse_model_name
+from timm.models import Eva, VisionTransformer, parse_model_name
 from torch import Tensor, nn
 
 from fbn_runtime.errors import FbnError
@@ -14,31 +15,42 @@ from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.embedder import Embedder
 
 LARGEST_DEFAULT_SIZE = 384  # weights made for more, such as DINOv2's 518 px, run at 224 unless told otherwise
-CENTRE_SPREAD = 0.3  # of the frame's side; the middle of an edge still weighs a third as much as the centre
 
 
 class PooledFeatures(nn.Module):
-    """A timm model's pooled features, from before any layers that only serve its classifier.
+    """A timm model's last map, pooled before any layers that only serve its classifier."""
 
-    A convolutional network's last map is pooled with more weight on its middle, where the subject of a photo
-    tends to be. A transformer pools in its own way.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.model.forward_features(images)  # type: ignore[operator]
+        features = self.model.forward_features(images)
         if features.ndim == 4 and features.shape[1] == self.model.num_features:
-            return (features * _centre_weights(features.shape[2]).to(features)).mean((2, 3))
-        return self.model.forward_head(features, pre_logits=True)  # type: ignore[operator]
+            return _pool_centre(features, spread=0.3)
+        return self.model.forward_head(features, pre_logits=True)
 
 
-def _centre_weights(side: int) -> Tensor:
-    """A Gaussian bell over (side, side), with mean 1."""
-    bell = np.exp(-0.5 * ((np.arange(side) + 0.5 - side / 2) / (CENTRE_SPREAD * side)) ** 2)
-    return torch.tensor(np.outer(bell, bell) / bell.mean() ** 2, dtype=torch.float32)
+class PooledTokens(PooledFeatures):
+    """A transformer's own summary of the frame, beside the pooled patches of three of its later blocks."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        depth = len(self.model.blocks)
+        blocks = sorted({depth - 1 - depth * sixths // 6 for sixths in range(3)})
+        tokens, maps = self.model.forward_intermediates(images, indices=blocks, norm=True)
+        parts = [self.model.forward_head(tokens, pre_logits=True), *(_pool_centre(each, spread=0.2) for each in maps)]
+        return torch.cat([nn.functional.normalize(part, dim=1) for part in parts], dim=1)
+
+
+def _pool_centre(maps: Tensor, spread: float) -> Tensor:
+    """Average (N, C, side, side) under a Gaussian bell, since a photo's subject tends to be near its middle.
+
+    `spread` is the bell's deviation, as a share of the side.
+    """
+    side = maps.shape[2]
+    bell = np.exp(-0.5 * ((np.arange(side) + 0.5 - side / 2) / (spread * side)) ** 2)
+    weights = torch.tensor(np.outer(bell, bell) / bell.mean() ** 2, dtype=torch.float32)
+    return (maps * weights.to(maps)).mean((2, 3))
 
 
 def load_pretrained(name: str, size: int | None = None) -> Embedder:
@@ -59,7 +71,8 @@ def load_pretrained(name: str, size: int | None = None) -> Embedder:
         if size % patch[0]:
             raise FbnError(f"timm:{name} cannot take {size} px; expected a multiple of {patch[0]}.")
 
-    embedder = Embedder(PooledFeatures(model), preprocessing, config["mean"], config["std"]).eval()
+    pooled = PooledTokens(model) if isinstance(model, VisionTransformer | Eva) else PooledFeatures(model)
+    embedder = Embedder(pooled, preprocessing, config["mean"], config["std"]).eval()
     try:
         with torch.no_grad():
             embedder(torch.zeros(1, size, size, 3, dtype=torch.uint8))
