@@ -29,7 +29,8 @@ def nvrtc_version() -> tuple[int, int]:
 def cubin(kernel: Kernel, architecture: int) -> bytes:
     """Machine code for an architecture such as 87, from the cache if it is there and whole."""
     source = (SOURCES / kernel.file).read_bytes()
-    headers = {b"device.cuh": (SOURCES / "device.cuh").read_bytes(), b"config.cuh": kernel.config.encode()}
+    headers = {path.name.encode(): path.read_bytes() for path in sorted(SOURCES.glob("*.cuh"))}
+    headers[b"config.cuh"] = kernel.config.encode()
     options = [b"--gpu-architecture=sm_%d" % architecture, b"--std=c++17"]
     key = hashlib.sha256(repr((source, headers, options, nvrtc_version())).encode()).hexdigest()[:32]
     path = cache_dir() / "kernels" / f"{key}.cubin"

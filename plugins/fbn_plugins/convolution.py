@@ -1,4 +1,4 @@
-"""kernels/convolve.cu, specialised for one layer. That file explains points, families and steps."""
+"""kernels/convolve.cu or kernels/fourier.cu, specialised for one layer. Those files explain the tables."""
 
 import math
 from collections import defaultdict
@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fbn_plugins.bank import Bank
-from fbn_plugins.launch import C_TYPES, Kernel, Launch
+from fbn_plugins.bank import TOLERANCE, Bank
+from fbn_plugins.launch import C_TYPES, CudaError, Kernel, Launch
 
 THREADS, ROWS = 128, 64  # of a block, and of its tile
 _WIDEST_LOAD = 16  # bytes
+_QUARTER_TURN = np.array([[0, -1, 0], [1, 0, 0], [0, 0, 1]])
 
 Point = tuple[tuple[int, int, float], ...]  # y and x from the output pixel times the stride, and a weight
 
@@ -24,6 +25,7 @@ class Convolution:
 
     Filters are (filters, k, k, groups · channels). Data is "planar" (N, C, H, W), "channels_last" (N, H, W, C),
     or "hwc8", which pads C to a multiple of 8. All of it has `dtype`, and starts on a multiple of 16 bytes.
+    `fourier` chooses that kernel, for a layer that `suits_fourier` and is not planar.
     """
 
     bank: Bank
@@ -32,6 +34,7 @@ class Convolution:
     dtype: str
     layout: str
     relu: bool = False
+    fourier: bool = False
 
     @property
     def kernel(self) -> Kernel:
@@ -39,28 +42,48 @@ class Convolution:
 
     def launch(self, addresses: Sequence[int], batch: int, height: int, width: int) -> Launch:
         """`addresses` are those of the input, the filters, the bias or 0, the residual or 0, and the output."""
+        if any(address % _WIDEST_LOAD for address in (*addresses[:2], *addresses[3:])):
+            # The kernel's fault would end all use of the GPU in this process.
+            raise CudaError(f"A filter bank's data and filters must start on multiples of {_WIDEST_LOAD} bytes.")
         kernel, column_tiles, families = _specialise(self)
         output = [self.bank.output_length(length) for length in (height, width)]
         blocks = (math.ceil(batch * math.prod(output) / ROWS), column_tiles, families)
         return Launch(kernel, blocks, THREADS, addresses, (batch, height, width, *output))
 
 
+def suits_fourier(bank: Bank, channels: int, dtype: str) -> bool:
+    """Whether a layer turns its filters through whole quarters, in order, and its channels are pairs of halves."""
+    if bank.form != "filters" or bank.lifting or bank.copies % 4 or channels % 2 or dtype != "float16":
+        return False
+    later = np.roll(bank.matrices, -bank.copies // 4, axis=0)
+    turned = np.stack([_QUARTER_TURN @ bank.matrices, bank.matrices @ _QUARTER_TURN])
+    return bool(np.abs(turned - later).max() < TOLERANCE and (bank.slices >= 0).all())
+
+
 @cache
 def _specialise(layer: Convolution) -> tuple[Kernel, int, int]:
     """The kernel, and the last two sizes of its grid."""
-    bank, tables = layer.bank, _tables(layer.bank)
+    bank, planar, lanes = layer.bank, layer.layout == "planar", 8 if layer.layout == "hwc8" else 1
+    run = 1 if planar else math.gcd(layer.channels, _WIDEST_LOAD // np.dtype(layer.dtype).itemsize)
+    if layer.fourier:  # it holds four of each tile, and wider ones would spill registers
+        name, tables, widest, depth = "fourier", _fourier_tables(bank), 32, 4 * run
+        blends = tables["TERMS"].max() > 1 or (tables["TERM_WEIGHT"] != 1).any()
+    else:
+        name, tables, widest, depth = "convolve", _tables(bank), 128, 8 * run
+        blends = tables["SAMPLES"].max() > 1 or not np.isin(tables["SAMPLE_WEIGHT"], (0, 1)).all()
     families, members = tables["FAMILY_COPY"].shape
-    columns = next((width for width in (32, 64) if width >= members * layer.filters), 128)
-    planar, lanes = layer.layout == "planar", 8 if layer.layout == "hwc8" else 1
+    columns = next(width for width in (32, 64, 128) if width >= min(members * layer.filters, widest))
     constants = {
         "THREADS": THREADS,
         "ROWS": ROWS,
         "COLUMNS": columns,
-        # Channels that one instruction loads.
-        "RUN": 1 if planar else math.gcd(layer.channels, _WIDEST_LOAD // np.dtype(layer.dtype).itemsize),
+        "DEPTH": max(depth, 16),
+        "RUN": run,  # channels that one instruction loads
         "PLANAR": planar,
         "RELU": layer.relu,
-        "BLENDS": not np.isin(tables["SAMPLE_WEIGHT"], (0, 1)).all() or tables["SAMPLES"].max() > 1,
+        "BLENDS": blends,
+        "SIZE": bank.size,
+        "PADDING": bank.padding,
         "STRIDE": bank.stride,
         "COPIES": bank.copies,
         "MEMBERS": members,
@@ -71,9 +94,9 @@ def _specialise(layer: Convolution) -> tuple[Kernel, int, int]:
         "OUTPUT_LANES": math.ceil(bank.copies * layer.filters / lanes) * lanes,
     }
     lines = [f"using Element = {C_TYPES[layer.dtype]};"]
-    lines += [f"constexpr int {name} = {int(value)};" for name, value in constants.items()]
-    lines += [_declare(name, table) for name, table in tables.items()]
-    return Kernel("convolve.cu", "convolve", "\n".join(lines)), math.ceil(members * layer.filters / columns), families
+    lines += [f"constexpr int {key} = {int(value)};" for key, value in constants.items()]
+    lines += [_declare(key, table) for key, table in tables.items()]
+    return Kernel(f"{name}.cu", name, "\n".join(lines)), math.ceil(members * layer.filters / columns), families
 
 
 def _tables(bank: Bank) -> dict[str, np.ndarray]:
@@ -113,6 +136,23 @@ def _taps(bank: Bank, copy: int) -> list[tuple[Point, int]]:
         if point := tuple((int(y + corner), int(x + corner), float(window[y, x])) for y, x in np.argwhere(window)):
             taps.append((point, tap))
     return sorted(taps)
+
+
+def _fourier_tables(bank: Bank) -> dict[str, np.ndarray]:
+    """For each member and step, the terms that blend canonical rows into K: a weight, and a row for each turn."""
+    members, taps = bank.copies // 4, bank.size**2
+    # (member, step, turn, canonical tap), heaviest first: the turns then have their equal weights in one order.
+    turned = np.stack([np.rot90(bank.stencil[:members], turn, axes=(2, 3)) for turn in range(4)], axis=-1)
+    shares = turned.reshape(members, taps, taps, 4).transpose(0, 2, 3, 1).repeat(members, axis=1)
+    terms = np.count_nonzero(shares, axis=-1).max(axis=-1)
+    order = np.argsort(-shares, axis=-1)[..., : max(terms.max(), 1)]
+    slices = np.tile(bank.slices[:members].reshape(members, 4, members).swapaxes(1, 2), (1, taps, 1))
+    return {
+        "FAMILY_COPY": np.arange(members)[None],
+        "TERMS": terms,
+        "TERM_WEIGHT": np.take_along_axis(shares, order, axis=-1)[:, :, 0],
+        "TERM_ROW": (order * bank.groups + slices[..., None]).swapaxes(2, 3),
+    }
 
 
 def _padded(rows: list[list[Any]], fill: float) -> np.ndarray:

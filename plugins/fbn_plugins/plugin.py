@@ -1,7 +1,7 @@
-"""The TensorRT plugin `fbn::FilterBankConv`, a Python `IPluginV3` that launches kernels/convolve.cu.
+"""The TensorRT plugin `fbn::FilterBankConv`, a Python `IPluginV3` that launches a `Convolution`.
 
 Its inputs are the data, canonical filters (K, k·k·groups·C), a bias (K,) and, if there is one, a residual.
-Its fields are `Bank.attributes` and `relu`. Filters are tensors, since Python cannot read an FP16 field.
+Its fields are `Bank.attributes`, `relu` and `fourier`. Filters are tensors, since Python cannot read an FP16 field.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from fbn_plugins import driver
 from fbn_plugins.bank import DOMAIN, OP_TYPE, PLUGIN_VERSION, Bank
 from fbn_plugins.convolution import Convolution
 
-_FIELDS = {"transforms": "float32"} | dict.fromkeys(("size", "form", "lifting", "stride", "padding", "relu"), "int32")
+_INTEGERS = ("size", "form", "lifting", "stride", "padding", "relu", "fourier")
+_FIELDS = {"transforms": "float32"} | dict.fromkeys(_INTEGERS, "int32")
 _FILTERS, _BIAS, _RESIDUAL = 1, 2, 3  # places among the inputs
 
 
@@ -43,7 +44,8 @@ def register(trt: Any) -> Any:
             self.plugin_name, self.plugin_version, self.plugin_namespace = OP_TYPE, PLUGIN_VERSION, DOMAIN
             self.num_outputs = 1
             self.fields = fields
-            self.bank, self.relu = Bank.from_attributes(fields.arrays), bool(fields.arrays["relu"][0])
+            self.bank = Bank.from_attributes(fields.arrays)
+            self.relu, self.fourier = (bool(fields.arrays[name][0]) for name in ("relu", "fourier"))
 
         def get_capability_interface(self, kind: Any) -> Any:
             return self
@@ -104,7 +106,7 @@ def register(trt: Any) -> Any:
         def _convolution(self, descs: Sequence) -> Convolution:
             dtype, layout = ("float16", "hwc8") if descs[0].type == trt.float16 else ("float32", "planar")
             channels, filters = descs[0].dims[1] // self.bank.groups, descs[_FILTERS].dims[0]
-            return Convolution(self.bank, channels, filters, dtype, layout, self.relu)
+            return Convolution(self.bank, channels, filters, dtype, layout, self.relu, self.fourier)
 
     class Creator(trt.IPluginCreatorV3One):
         def __init__(self) -> None:

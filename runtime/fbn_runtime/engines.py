@@ -29,6 +29,7 @@ class Engine:
     precision: str
     lowering: str  # "plugin" or "folded"
     plugin_layers: int
+    fourier_layers: int  # those of them that run the Fourier kernel
     error: float | None = None  # on the bundle's probes
     seconds: float | None = None  # for one image
     not_run: str | None = None  # why the two above are missing
@@ -94,10 +95,11 @@ def cache_path(bundle: Bundle) -> Path:
 
 
 def _fastest(bundle: Bundle, precision: str, lowering: str) -> Engine:
+    """The first candidate is the safest, and must work. Another replaces it only by passing the probes faster."""
     try:
         import onnx
 
-        from fbn_runtime.graphs.bank import bind_plugin, fold, has_banks
+        from fbn_runtime.graphs.bank import bind_plugin, fold, fourier_layers, has_banks
         from fbn_runtime.graphs.half import to_half
     except ImportError as error:
         raise FbnError(f"Building an engine needs onnx: {error} (pip install onnx).") from error
@@ -107,22 +109,29 @@ def _fastest(bundle: Bundle, precision: str, lowering: str) -> Engine:
         raise FbnError("This model has no filter banks for the plugin to run. Leave out --lowering.")
     if precision != bundle.precision:
         model = to_half(model)
-    if lowering == "plugin":
-        return _build(bundle, bind_plugin(model), precision)
-    folded = _build(bundle, fold(model), precision)
-    if lowering == "folded" or not has_banks(model) or folded.not_run:  # untimed, the safer of the two
-        return folded
-    try:
-        plugin = _build(bundle, bind_plugin(model), precision)
-    except FbnError as error:
-        log.warning("The engine is folded, since the plugin failed: %s", error)
-        return folded
-    return min(folded, plugin, key=lambda engine: engine.seconds or 0)
+    candidates = {} if lowering == "plugin" else {"folded": fold(model)}
+    if lowering != "folded" and has_banks(model):
+        candidates["plugin"] = bind_plugin(model)
+        if fourier_layers(fourier := bind_plugin(model, fourier=True)):
+            candidates["Fourier plugin"] = fourier
+    (_, safest), *others = candidates.items()
+    engines = [_build(bundle, safest, precision)]
+    if engines[0].not_run:
+        return engines[0]
+    for name, candidate in others:
+        try:
+            engines.append(_build(bundle, candidate, precision))
+        except FbnError as error:
+            log.warning("The %s engine is passed over, since it failed: %s", name, error)
+    log.debug("Timed %s", engines)
+    return min(engines, key=lambda engine: engine.seconds or 0)
 
 
 def _build(bundle: Bundle, model: "ModelProto", precision: str) -> Engine:
+    from fbn_runtime.graphs.bank import fourier_layers
+
     plan, plugin_layers = build_plan(model)
-    engine = Engine(plan, precision, "plugin" if plugin_layers else "folded", plugin_layers)
+    engine = Engine(plan, precision, "plugin" if plugin_layers else "folded", plugin_layers, fourier_layers(model))
     try:
         open_gpu()
     except FbnError as error:

@@ -21,6 +21,7 @@ def nvrtc(monkeypatch, tmp_path):
 def test_every_kernel_compiles(architecture):
     bank = layer_and_input("rot8", "features")[0].bank
     convolutions = [Convolution(bank, 8, 8, "float16", "hwc8", relu=True), Convolution(bank, 2, 3, "float32", "planar")]
+    convolutions.append(Convolution(layer_and_input("rot8")[0].bank, 8, 8, "float16", "hwc8", fourier=True))
     for kernel in (RESIZE, mix("float32", "float16", [], 1, 1).kernel, *(layer.kernel for layer in convolutions)):
         code = compiler.cubin(kernel, architecture)
         assert code.startswith(b"\x7fELF") and f".text.{kernel.name}\0".encode() in code

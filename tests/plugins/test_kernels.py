@@ -1,22 +1,29 @@
-"""The kernels' own source, run on the CPU by the shim, against the float64 reference and against Pillow."""
+"""The kernels' own source, run by the shim and on a GPU, against the float64 reference and against Pillow."""
 
 import numpy as np
 import pytest
 import torch
 
-from fbn_plugins.convolution import Convolution
+from fbn_plugins.convolution import Convolution, suits_fourier
+from fbn_plugins.launch import CudaError
 from fbn_runtime.gpu.frames import Resize
 from fbn_runtime.preprocessing import INTERPOLATIONS, Preprocessing
-from fbn_training import kernels
+from fbn_training import kernels, transforms
+from fbn_training.layers import FilterBankConv2d
 from tests import shim
 from tests.banks import by_reference, layer_and_input, relative_error
 
 GUARD = 4096  # elements on each side of a buffer
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def fenced(values, dtype):
+def submit(launch, device):
+    shim.submit(launch) if device == "cpu" else kernels.submit(launch, torch.device(device, 0))
+
+
+def fenced(values, dtype, device):
     """A copy between NaNs, so that a stray read spoils the answer and a stray write shows."""
-    whole = torch.full((values.numel() + 2 * GUARD,), torch.nan, dtype=dtype)
+    whole = torch.full((values.numel() + 2 * GUARD,), torch.nan, dtype=dtype, device=device)
     return whole[GUARD:-GUARD].view(values.shape).copy_(values.detach())
 
 
@@ -45,20 +52,55 @@ CASES = {
 }
 
 
+FOURIER_CASES = {
+    "blended-filters": ("rot8", {"channels": (8, 16), "shape": (1, 5, 6)}),
+    "ragged-tiles-both-ways": ("rot4", {"channels": (8, 36), "shape": (2, 7, 5)}),
+    "pairs-5x5-strided-unpadded": ("rot8", {"channels": (2, 3), "size": 5, "stride": 2, "padding": 0}),
+    "padded-lanes-1x1": ("rot4", {"channels": (4, 3), "size": 1}),
+}
+
+
+@on_each_device
 @pytest.mark.parametrize(("name", "form", "dtype", "layout", "options"), CASES.values(), ids=CASES)
-def test_convolution_with_bias_residual_and_relu(name, form, dtype, layout, options):
-    layer, input = layer_and_input(name, form, **options)
+def test_convolution_with_bias_residual_and_relu(name, form, dtype, layout, options, device):
+    check_convolution(*layer_and_input(name, form, **options), dtype, layout, device, fourier=False)
+
+
+@on_each_device
+@pytest.mark.parametrize(("name", "options"), FOURIER_CASES.values(), ids=FOURIER_CASES)
+def test_fourier_convolution_with_bias_residual_and_relu(name, options, device):
+    check_convolution(*layer_and_input(name, "filters", **options), "float16", "hwc8", device, fourier=True)
+
+
+def check_convolution(layer, input, dtype, layout, device, fourier):
     plain = by_reference(layer, input)
     residual = torch.randn_like(plain) / 2
     expected = laid_out((plain + residual).relu(), layout, fill=0)
     operands = [laid_out(input, layout), layer.weight.permute(0, 2, 3, 1), layer.bias, laid_out(residual, layout)]
-    buffers = [fenced(values, getattr(torch, dtype)) for values in (*operands, expected * torch.nan)]
-    convolution = Convolution(layer.bank, layer.in_channels, layer.out_channels, dtype, layout, relu=True)
+    buffers = [fenced(values, getattr(torch, dtype), device) for values in (*operands, expected * torch.nan)]
+    convolution = Convolution(layer.bank, layer.in_channels, layer.out_channels, dtype, layout, True, fourier)
 
-    shim.submit(convolution.launch([buffer.data_ptr() for buffer in buffers], len(input), *input.shape[2:]))
+    submit(convolution.launch([buffer.data_ptr() for buffer in buffers], len(input), *input.shape[2:]), device)
 
     assert relative_error(buffers[-1], expected) < (1e-3 if dtype == "float16" else 1e-6)
     assert buffers[-1]._base.isnan().sum() == 2 * GUARD
+
+
+def test_the_fourier_kernel_takes_only_what_it_can_run():
+    def suits(matrices, channels=2, dtype="float16", **options):
+        return suits_fourier(FilterBankConv2d(channels, 1, 3, matrices, **options).bank, channels, dtype)
+
+    rot4, rot8 = transforms.named("rot4"), transforms.named("rot8")
+    assert suits(rot4) and suits(rot8.astype(np.float32))  # as ONNX holds them
+    assert not any(suits(rot4, **change) for change in ({"channels": 3}, {"dtype": "float32"}, {"lifting": True}))
+    assert not suits(rot8, form="features")
+    assert not any(map(suits, (rot8[[0, 2, 4, 6, 1, 3, 5, 7]], rot4[::-1], rot4[::2], transforms.named("flips"))))
+
+
+def test_a_misaligned_buffer_is_refused_before_it_can_fault():
+    convolution = Convolution(layer_and_input("rot4")[0].bank, 8, 8, "float16", "hwc8")
+    with pytest.raises(CudaError, match="multiples of 16"):
+        convolution.launch([256, 520, 0, 0, 1024], 1, 4, 4)
 
 
 @pytest.mark.parametrize("half", [False, True], ids=["fp32", "autocast"])
@@ -80,22 +122,23 @@ def test_the_ops_gpu_path_forward_and_backward(monkeypatch, form, half):
     assert max(map(relative_error, (output, *found), (expected, *wanted))) < (2e-3 if half else 1e-6)
 
 
+@on_each_device
 @pytest.mark.parametrize(
     ("shape", "interpolation"),
     [((135, 241), name) for name in INTERPOLATIONS]
     + [(shape, "bicubic") for shape in [(96, 160), (40, 50), (7, 9), (16, 200), (61, 9), (1, 1)]],
     ids=str,  # ragged cells, whole cells, no cells, enlarging, one axis left alone, height first, one pixel
 )
-def test_resize_equals_preprocessing_to_the_bit(shape, interpolation):
+def test_resize_equals_preprocessing_to_the_bit(shape, interpolation, device):
     frame = np.random.default_rng(0).choice(np.uint8([0, 3, 128, 255]), (*shape, 3))  # harsh, so that bicubic clips
-    preprocessing, pixels, memory = Preprocessing(16, interpolation), np.zeros((16, 16, 3), np.uint8), []
+    preprocessing, memory = Preprocessing(16, interpolation), []
 
     def upload(array):
         assert array.flags.c_contiguous
-        memory.append(array.copy())
-        return memory[-1].ctypes.data
+        memory.append(torch.tensor(array, device=device))
+        return memory[-1].data_ptr()
 
-    for launch in Resize(preprocessing, shape)(frame.ctypes.data, pixels.ctypes.data, upload):
-        shim.submit(launch)
+    for launch in Resize(preprocessing, shape)(upload(frame), upload(np.zeros((16, 16, 3), np.uint8)), upload):
+        submit(launch, device)
 
-    np.testing.assert_array_equal(pixels, preprocessing.pixels(frame))
+    np.testing.assert_array_equal(memory[1].cpu(), preprocessing.pixels(frame))

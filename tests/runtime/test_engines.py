@@ -9,6 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import torch
 
 from fbn_runtime import engines
 from fbn_runtime.errors import FbnError
@@ -51,6 +52,35 @@ def test_without_a_gpu_the_default_is_fp16_folded_and_not_run(no_gpu):
     engine = engines.build_engine(bundle_of())
     assert (engine.precision, engine.lowering, engine.error) == ("fp16", "folded", None)
     assert "NVIDIA driver" in engine.not_run
+
+
+@pytest.mark.parametrize(
+    ("lowering", "seconds", "chosen"),
+    [
+        ("auto", (3, 2, 1), (3, 2)),
+        ("auto", (1, 3, 2), (0, 0)),
+        ("auto", (3, 2, None), (3, 0)),
+        ("plugin", (1, 2, 3), (3, 0)),
+    ],
+    ids=["fourier-wins", "folded-wins", "fourier-fails", "direct-wins"],
+)
+def test_the_clock_chooses_among_engines_that_pass(lowering, seconds, chosen, no_gpu, monkeypatch, caplog):
+    """The engines are real. The times, of the folded, direct and Fourier ones, stand in for a GPU."""
+
+    def timed(*arguments, build=engines._build):
+        engine = build(*arguments)
+        if (time := seconds[bool(engine.plugin_layers) + bool(engine.fourier_layers)]) is None:
+            raise FbnError("The probes came out wrong.")
+        return dataclasses.replace(engine, seconds=time, not_run=None)
+
+    monkeypatch.setattr(engines, "_build", timed)
+    engine = engines.build_engine(bundle_of(), lowering=lowering)
+    assert (engine.plugin_layers, engine.fourier_layers) == chosen and engines.cached_engine(bundle_of()) == engine
+    assert ("Fourier plugin engine is passed over" in caplog.text) == (None in seconds)
+
+
+def test_an_untimed_plugin_never_uses_the_fourier_kernel(no_gpu):
+    assert engines.build_engine(bundle_of(), lowering="plugin").fourier_layers == 0
 
 
 def test_what_was_built_is_used_and_is_rebuilt_alike_when_stale(caplog):
@@ -108,15 +138,17 @@ def test_the_backend_fails_before_any_heavy_import(no_gpu):
     assert python(code) == "FbnError set()\n"
 
 
-def test_a_plugin_made_from_its_serialised_fields_launches_the_right_work(trt, monkeypatch):
+@pytest.mark.parametrize(("name", "dtype", "fourier"), [("composition", "float32", 0), ("rot8", "float16", 1)])
+def test_a_plugin_made_from_its_serialised_fields_launches_the_right_work(name, dtype, fourier, trt, monkeypatch):
     """TensorRT cannot call `enqueue` without a GPU, so this does, with the shim for a driver."""
     from fbn_plugins import driver, plugin
 
-    monkeypatch.setattr(driver, "submit", shim.submit)
-    layer, input = layer_and_input("composition", channels=(2, 3), stride=2)
+    launched = []
+    monkeypatch.setattr(driver, "submit", lambda launch, _: (launched.append(launch.kernel.name), shim.submit(launch)))
+    layer, input = layer_and_input(name, channels=(2, 3), stride=2)
     values = {
         name: np.array(value, np.float32 if name == "transforms" else np.int32, ndmin=1)
-        for name, value in (layer.bank.attributes() | {"relu": 1}).items()
+        for name, value in (layer.bank.attributes() | {"relu": 1, "fourier": fourier}).items()
     }
     fields = [
         trt.PluginField(name, array, getattr(trt.PluginFieldType, array.dtype.name.upper()))
@@ -130,13 +162,16 @@ def test_a_plugin_made_from_its_serialised_fields_launches_the_right_work(trt, m
 
     expected = by_reference(layer, input).relu()
     tensors = input, layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias, expected * np.nan
-    arrays = [np.ascontiguousarray(tensor.detach().numpy(), np.float32) for tensor in tensors]
-    descs = [trt.PluginTensorDesc() for _ in arrays]
-    for desc, array in zip(descs, arrays, strict=True):
-        desc.dims, desc.type = trt.Dims(array.shape), trt.float32
-    addresses = [array.ctypes.data for array in arrays]
+    tensors = [tensor.detach().to(getattr(torch, dtype)).contiguous() for tensor in tensors]
+    if dtype == "float16":  # HWC8, which these channels fill
+        tensors[::3] = [maps.contiguous(memory_format=torch.channels_last) for maps in tensors[::3]]
+    descs = [trt.PluginTensorDesc() for _ in tensors]
+    for desc, tensor in zip(descs, tensors, strict=True):
+        desc.dims, desc.type = trt.Dims(tensor.shape), getattr(trt, dtype)
+    addresses = [tensor.data_ptr() for tensor in tensors]
     loaded.enqueue(descs[:3], descs[3:], addresses[:3], addresses[3:], 0, 0)
-    assert relative_error(arrays[3], expected) < 1e-6
+    assert launched == ["fourier" if fourier else "convolve"]
+    assert relative_error(tensors[3], expected) < (1e-3 if dtype == "float16" else 1e-6)
 
 
 def test_importing_rtx_first_never_aborts(tmp_path):

@@ -28,6 +28,7 @@ def _compile(kernel):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "kernel.cu").write_bytes((SOURCES / kernel.file).read_bytes())
+        (folder / "tiles.cuh").write_bytes((SOURCES / "tiles.cuh").read_bytes())
         (folder / "config.cuh").write_text(kernel.config)
         (folder / "entry.cpp").write_text(ENTRY % kernel.name)
         flags = FLAGS.split() + ["-mf16c"] * (platform.machine() == "x86_64")

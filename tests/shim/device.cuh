@@ -119,6 +119,14 @@ static bool launch(void (*kernel)(Arguments...), void** parameters, int pointers
 static void __syncthreads() { shim::wait(shim::BLOCK); }
 static void __syncwarp() { shim::wait(shim::WARP); }
 
+// fma.rn.f16x2
+static unsigned multiply_add_pair(unsigned a, Half factor, unsigned b) {
+  _Float16 halves[2];
+  for (int i = 0; i < 2; ++i) halves[i] = shim::element(a, i) + float(factor) * shim::element(b, i);
+  std::memcpy(&a, halves, 4);
+  return a;
+}
+
 // ldmatrix.m8n8.x4.b16
 static void load_matrices(unsigned (&pairs)[4], const void* row) {
   struct alignas(16) Row {

@@ -13,6 +13,14 @@ struct Half {
   }
 };
 
+// a + factor · b, where `a`, `b` and the result are pairs of halves.
+__device__ inline unsigned multiply_add_pair(unsigned a, Half factor, unsigned b) {
+  asm("{ .reg .b32 both; mov.b32 both, {%1, %1}; fma.rn.f16x2 %0, both, %2, %0; }"
+      : "+r"(a)
+      : "h"(factor.bits), "r"(b));
+  return a;
+}
+
 // The warp loads four 8×8 matrices from shared memory. Lane l gives the address of row l % 8 of matrix l / 8,
 // and receives, from each matrix, elements 2(l % 4) and 2(l % 4) + 1 of row l / 4.
 __device__ inline void load_matrices(unsigned (&pairs)[4], const void* row) {

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from fbn_plugins.bank import DOMAIN, OP_TYPE, PLUGIN_VERSION, Bank, Piece
+from fbn_plugins.convolution import suits_fourier
 from fbn_runtime.errors import FbnError
 from fbn_runtime.graphs.draft import Draft, attributes
 
@@ -50,6 +51,11 @@ _FUNCTION = """
 
 def has_banks(model: ModelProto) -> bool:
     return any(map(_is_bank, model.graph.node))
+
+
+def fourier_layers(model: ModelProto) -> int:
+    """How many banks `bind_plugin` has given to the Fourier kernel."""
+    return sum(attributes(node).get("fourier", 0) for node in filter(_is_bank, model.graph.node))
 
 
 def attach_function(model: ModelProto) -> ModelProto:
@@ -102,9 +108,10 @@ def fold(model: ModelProto, split: Callable[[Bank], list[Piece]] = attrgetter("p
     return draft.finish()
 
 
-def bind_plugin(model: ModelProto) -> ModelProto:
+def bind_plugin(model: ModelProto, fourier: bool = False) -> ModelProto:
     """Make each bank a layer of the TensorRT plugin, with the residual sum and the ReLU that follow it.
 
+    With `fourier`, the banks that suit that kernel use it.
     The function goes, since TensorRT up to 10.6 would silently prefer it.
     """
     draft = _without_function(model)
@@ -120,7 +127,8 @@ def bind_plugin(model: ModelProto) -> ModelProto:
             fused.append(add)
         if relu := draft.only_reader(fused[-1].output[0], "Relu"):
             fused.append(relu)
-        fields: dict = bank.attributes() | {"relu": int(relu is not None)}
+        suits = suits_fourier(bank, filters.shape[1] // bank.groups, filters.dtype.name)
+        fields: dict = bank.attributes() | {"relu": int(relu is not None), "fourier": int(fourier and suits)}
         fields |= {"plugin_namespace": DOMAIN, "plugin_version": PLUGIN_VERSION}
         layer = helper.make_node(OP_TYPE, inputs, fused[-1].output, node.name, domain=DOMAIN, **fields)
         draft.nodes[draft.nodes.index(fused.pop())] = layer  # the last place, where the residual is ready
