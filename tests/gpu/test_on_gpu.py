@@ -1,6 +1,7 @@
 """Everything that only a GPU can show, against the float64 reference. Run by `make test-gpu`."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,9 @@ from fbn_runtime import engines
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.backends.tensorrt import TensorRTBackend
 from fbn_runtime.bundle import Bundle
+from fbn_runtime.gpu.builder import build_plan
+from fbn_runtime.gpu.runner import Runner
+from fbn_runtime.graphs.bank import bind_plugin
 from fbn_runtime.graphs.half import to_half
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.op import filter_bank_conv
@@ -71,6 +75,15 @@ def test_engine_matches_reference_at_any_batch(name, form, lowering, precision, 
     assert "without a CUDA graph" not in caplog.text
 
 
+@pytest.mark.parametrize("fourier", [False, True], ids=["direct", "fourier"])
+@pytest.mark.parametrize("name", ["rot4", "rot8"])
+def test_each_kernel_matches_reference_in_an_engine(name, fourier):
+    """`build_engine` keeps only the faster one."""
+    model, pixels, expected = exported(name, "filters")
+    plan, _ = build_plan(bind_plugin(to_half(model), fourier))
+    assert relative_error(Runner(plan).run(pixels), expected) < TOLERANCE["fp16"]
+
+
 @pytest.mark.parametrize("precision", TOLERANCE)
 @pytest.mark.parametrize(("name", "form"), BANKS)
 def test_onnx_runtime_matches_reference(name, form, precision):
@@ -106,17 +119,27 @@ def test_auto_is_timed_and_serves_threads_and_frames():
             assert relative_error(backend.embed_frame(frame), on_cpu) < 1e-5
 
 
-def test_a_model_that_overflows_fp16_gets_an_fp32_engine_and_one_notice(caplog):
+def test_runners_capture_their_graphs_side_by_side(caplog):
+    _, pixels, expected = exported("rot8", None)
+    plan = engines.build_engine(bundle_of(), "fp32", "plugin").plan
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda runner: runner.run(pixels), [Runner(plan) for _ in range(4)]))
+    assert max(relative_error(output, expected) for output in outputs) < TOLERANCE["fp32"]
+    assert "without a CUDA graph" not in caplog.text
+
+
+def test_a_model_that_fp16_spoils_gets_an_fp32_engine_and_one_notice(caplog):
+    """FP16 rounds 2051 to 2052. An overflow would not do, since TensorRT may keep fused sums in FP32."""
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
-        g (uint8[N, 1, 1, 3] images) => (float[N, 2] embeddings) <float[3, 2] w = {900, 1200, 0, 0, 0, 0}> {
+        g (uint8[N, 1, 1, 3] images) => (float[N, 2] embeddings) <float[3, 2] w = {2051, 4, -2048, 0, 0, 0}> {
             pixels = Cast<to = 1>(images)
             flat = Flatten(pixels)
-            large = MatMul(flat, w)
+            sums = MatMul(flat, w)
             axes = Constant<value = int64[1] {1}>()
-            length = ReduceL2(large, axes)
-            embeddings = Div(large, length) }""")
-    probes = np.full((1, 1, 1, 3), 255, np.uint8), np.float32([[0.6, 0.8]])
-    bundle = Bundle(model.SerializeToString(), Preprocessing(1), "fp32", "overflows", *probes)
+            length = ReduceL2(sums, axes)
+            embeddings = Div(sums, length) }""")
+    probes = np.ones((1, 1, 1, 3), np.uint8), np.float32([[0.6, 0.8]])
+    bundle = Bundle(model.SerializeToString(), Preprocessing(1), "fp32", "cancels", *probes)
     assert [TensorRTBackend(bundle).engine.precision for _ in range(2)] == ["fp32", "fp32"]
     assert caplog.text.count("FP16 failed") == 1
 
@@ -124,8 +147,11 @@ def test_a_model_that_overflows_fp16_gets_an_fp32_engine_and_one_notice(caplog):
 def test_the_four_commands_run_on_tensorrt(tmp_path, monkeypatch):
     def run(command):
         name, *arguments = command.split()
-        return subprocess.check_output([Path(sys.executable).with_name(name), *arguments], cwd=tmp_path, text=True)
+        package = {"fbn-train": "fbn_training", "fbn-export": "fbn_export", "fbn-edge": "fbn_runtime"}[name]
+        code = f"from {package}.cli import main; main()"  # a bare checkout has no scripts
+        return subprocess.check_output([sys.executable, "-c", code, *arguments], cwd=tmp_path, text=True)
 
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     monkeypatch.setenv("FBN_BACKEND", "tensorrt")
     draw_folders(tmp_path / "base", list(KINDS)[:4], 20)
     draw_folders(tmp_path / "shots", ["new_fish"], 5)
@@ -136,12 +162,17 @@ def test_the_four_commands_run_on_tensorrt(tmp_path, monkeypatch):
     assert len(records) == 5 and any(record["top"][0]["label"] == "new_fish" for record in records)
 
 
+@pytest.mark.parametrize(
+    "chosen",
+    ["op_matches or test_kernels.py", "in_an_engine or threads_and_frames"],
+    ids=["torch-alone", "tensorrt"],
+)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer_is_clean(tool, monkeypatch):
+def test_compute_sanitizer_is_clean(tool, chosen, monkeypatch):
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     assert sanitizer, "compute-sanitizer comes with the CUDA toolkit"
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or an overrun lands inside PyTorch's pool
-    ours = [f"--kernel-name=kne={name}" for name in ("convolve", "mix", "shrink", "resample")]
+    ours = [f"--kernel-name=kne={name}" for name in ("convolve", "fourier", "mix", "shrink", "resample")]
     options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", *ours]
-    chosen = "op_matches or (engine_matches and rot8 and plugin) or frames"
-    subprocess.run([sanitizer, *options, sys.executable, "-m", "pytest", "--gpu", __file__, "-k", chosen], check=True)
+    tests = [__file__, Path(__file__).parents[1] / "plugins", "--gpu", "-m", "gpu", "-k", chosen]
+    subprocess.run([sanitizer, *options, sys.executable, "-m", "pytest", *tests], check=True)

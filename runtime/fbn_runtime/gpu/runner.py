@@ -20,6 +20,8 @@ from fbn_runtime.gpu.device import Gpu, open_gpu, pycuda
 Prelude = Callable[[int, int, Callable[[np.ndarray], int]], list[Launch]]
 
 MAX_LANES = 8
+# While a blocking stream is being captured, any thread that uses the default stream fails, and spoils the capture.
+_NON_BLOCKING = 1
 
 
 class Lane:
@@ -33,7 +35,7 @@ class Lane:
 
         trt, self._cuda, self._submit = library.tensorrt(), pycuda(), driver.submit
         options = _context_options(engine)
-        self._stream, self._context = self._cuda.Stream(), engine.create_execution_context(*options)
+        self._stream, self._context = self._cuda.Stream(_NON_BLOCKING), engine.create_execution_context(*options)
         if self._context is None:
             raise library.failure("prepare the engine")
         self._kept = options  # and device memory: all that the context only points to
@@ -50,7 +52,6 @@ class Lane:
         self._launches = prelude(self._raw, ready, self.upload) if prelude else []
         self._context.set_tensor_address(source, ready)
         self._context.set_tensor_address(target, self._result)
-        self._cuda.Context.synchronize()  # the uploads used the default stream
 
         self._graph: driver.Graph | None = None
         self.run()  # TensorRT and our kernels load lazily, which a capture would not allow
@@ -62,7 +63,8 @@ class Lane:
     def upload(self, array: np.ndarray) -> int:
         """Copy an array to device memory that lasts as long as the lane, and return its address."""
         self._kept.append(memory := self._cuda.mem_alloc(array.nbytes))
-        self._cuda.memcpy_htod(memory, array)
+        self._cuda.memcpy_htod_async(memory, array, self._stream)
+        self._stream.synchronize()  # and not the context, which is an error while another runner captures
         return int(memory)
 
     def run(self) -> None:
