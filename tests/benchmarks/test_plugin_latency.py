@@ -26,3 +26,11 @@ def test_a_row_agrees_or_gives_the_engine_sizes():
     row = next(row for row in plugin_latency.rows() if "rotation" in row.work)
     result = run_row(row, seconds=0.01)
     assert "MiB" in result.not_run if result.not_run else all(timing.agrees for timing in result.timings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("work", ["Plugin, rotation", "Kernels, rotation"], ids=["tensorrt", "cudnn"])
+def test_both_kernels_race_and_agree_with_their_peer(work):
+    result = run_row(next(row for row in plugin_latency.rows() if row.work.startswith(work)), seconds=0.01)
+    assert result.not_run is None and [timing.agrees for timing in result.timings] == [True] * 3
+    assert {timing.name for timing in result.timings[:2]} == {"fbn, direct kernel", "fbn, Fourier kernel"}

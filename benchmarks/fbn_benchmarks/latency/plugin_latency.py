@@ -1,5 +1,6 @@
 """The plugin against TensorRT's own convolutions, on a stack of filter banks in FP16."""
 
+import timeit
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -20,19 +21,25 @@ LAYERS = 8  # enough that the ends of the stack, and the copies to and from the 
 SIDES = {128: 28, 256: 14, 512: 7}  # the size of ResNet's maps at each width
 BATCHES = (1, 32)
 # Quarter turns first, so that a peer can give them one 3×3 convolution and the rest one 5×5.
-ROTATIONS = transforms.named("rot8")[[0, 2, 4, 6, 1, 3, 5, 7]]
+QUARTERS_FIRST = transforms.named("rot8")[[0, 2, 4, 6, 1, 3, 5, 7]]
 
 
 def rows() -> list[Row]:
+    rotations = _bank(transforms.named("rot8"), "filters")
     kinds = [
-        ("sampled 45° bank", _bank(ROTATIONS, "features"), [128], 2.0),
+        ("sampled 45° bank", _bank(QUARTERS_FIRST, "features"), [128], 2.0),
         ("sampled scale bank", _bank(transforms.named("scales"), "features"), [128], 1.0),
-        ("rotation bank", _bank(ROTATIONS, "filters"), list(SIDES), 1.0),
+        ("rotation bank", rotations, list(SIDES), 1.0),
     ]
-    return [
+    engines = [
         Row(f"Plugin, {name}, {width} channels, batch {batch}", partial(_race, bank, width, batch, target))
         for name, bank, widths, target in kinds
         for width in widths
+        for batch in BATCHES
+    ]
+    return engines + [
+        Row(f"Kernels, rotation bank, {width} channels, batch {batch}", partial(_race_kernels, rotations, width, batch))
+        for width in SIDES
         for batch in BATCHES
     ]
 
@@ -79,31 +86,38 @@ def _bank(matrices: np.ndarray, form: str) -> Bank:
 
 
 def _race(bank: Bank, width: int, batch: int, target: float) -> Race:
-    from fbn_runtime.graphs.bank import bind_plugin
+    """Ours is the faster of the plugin's kernels, as in a built engine. The other runs beside it, with no target."""
+    from fbn_runtime.graphs.bank import bind_plugin, fourier_layers
     from fbn_runtime.graphs.half import to_half
 
     model = to_half(stack(bank, width, SIDES[width], batch))
+    ours = {"fbn, direct kernel": bind_plugin(model)}
+    if fourier_layers(fourier := bind_plugin(model, fourier=True)):
+        ours["fbn, Fourier kernel"] = fourier
+    theirs = {f"TensorRT, {name}": graph for name, graph in stock_forms(model, bank).items()}
     try:
-        graphs = {"plugin": bind_plugin(model), **stock_forms(model, bank)}
-        plans = {name: build_plan(graph)[0] for name, graph in graphs.items()}
+        plans = {name: build_plan(graph)[0] for name, graph in (ours | theirs).items()}
     except FbnError as error:
         raise NotRun(str(error)) from error
     try:
         open_gpu()
     except FbnError as error:
-        ours, *theirs = (len(plan) / 2**20 for plan in plans.values())
-        raise NotRun(f"{error} The engine is {ours:.1f} MiB, and the smallest peer's {min(theirs):.1f}.") from error
-    plugin, *peers = (
-        Contender(
-            "fbn" if name == "plugin" else f"TensorRT, {name}",
-            Runner(plan).run_whole,
-            target=None if name == "plugin" else target,
-            memory=partial(len, plan),
-        )
-        for name, plan in plans.items()
-    )
+        size, peers_size = (min(len(plans[name]) for name in names) / 2**20 for names in (ours, theirs))
+        raise NotRun(f"{error} The engine is {size:.1f} MiB, and the smallest peer's {peers_size:.1f}.") from error
+
+    def contender(name: str, target: float | None = None) -> Contender:
+        return Contender(name, Runner(plans[name]).run_whole, target, memory=partial(len, plans[name]))
+
     gains = np.random.default_rng(1).normal(size=(batch, width, 1, 1)).astype(np.float32)
-    return Race(plugin, peers, inputs=[gains], tolerance=1e-2, images=batch)
+    best, *rest = sorted(map(contender, ours), key=lambda each: min(timeit.repeat(partial(each.run, gains), number=50)))
+    peers = [contender(name, target) for name in theirs]
+    return Race(best, [*rest, *peers], inputs=[gains], tolerance=1e-2, images=batch)
+
+
+def _race_kernels(bank: Bank, width: int, batch: int) -> Race:
+    from fbn_benchmarks.latency.kernel_latency import race
+
+    return race(bank, width, SIDES[width], batch, LAYERS)
 
 
 def _without_unread_channels(model: "ModelProto") -> "ModelProto":
