@@ -28,6 +28,5 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 def cache_dir() -> Path:
     """Where compiled kernels and engines are kept: `FBN_CACHE`, or the user's cache folder."""
-    from platformdirs import user_cache_path
-
-    return Path(os.environ.get("FBN_CACHE") or user_cache_path("fbn"))
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
+    return Path(os.environ.get("FBN_CACHE") or Path(caches, "fbn"))

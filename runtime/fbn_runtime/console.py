@@ -15,7 +15,6 @@ T = TypeVar("T")
 EXTRAS = {
     "cuda": "engine",
     "cv2": "bench",
-    "easyfsl": "bench",
     "matplotlib": "plot",
     "onnx": "engine",
     "onnxruntime": "cpu",

@@ -4,7 +4,6 @@ import struct
 import zlib
 
 import numpy as np
-import pillow_heif
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -43,6 +42,8 @@ def oriented(format, orientation):
     image, exif = Image.fromarray(STORED[orientation]), Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     if format == "HEIF":
+        import pillow_heif  # here, so that a GPU host without it can collect the tests
+
         pillow_heif.encode("RGB", image.size, image.tobytes(), buffer := io.BytesIO(), exif=exif.tobytes(), quality=95)
         return buffer.getvalue()
     return encoded(image, format, exif=exif.tobytes(), **({"quality": 95} if format != "TIFF" else {}))

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,11 +89,14 @@ class Recipe:
 
     @classmethod
     def load(cls, path: Path) -> "Recipe":
-        import tomli  # not in the base install, which must still serve `fbn-train --help`
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib  # here, since the base install lacks it and must still serve --help
 
         try:
-            return cls.from_mapping(tomli.loads(path.read_text(encoding="utf-8-sig")))
-        except (tomli.TOMLDecodeError, UnicodeDecodeError) as error:
+            return cls.from_mapping(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise FbnError(f"{path} is not TOML in UTF-8: {error}.") from error
         except FbnError as error:
             raise FbnError(f"{path}: {error}") from error

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fbn_benchmarks.fscil.peers import PEERS
+from fbn_benchmarks.fscil.peers import installed_peers
 from fbn_benchmarks.fscil.protocol import Protocol
 from fbn_runtime import Recognizer
 from fbn_runtime.backends import Backend
@@ -44,6 +44,7 @@ class Run:
 
     def __init__(self, protocol: Protocol, bundle: Bundle, backend: Backend, progress: Progress) -> None:
         self.protocol, self.bundle, self.backend, self.progress = protocol, bundle, Remembering(backend), progress
+        self.peers = installed_peers()
         self.numbers = {name: number for number, name in enumerate(protocol.classes)}
         self.base = len(protocol.sessions[0])
         self.seen = np.cumsum([len(session) for session in protocol.sessions])
@@ -96,7 +97,7 @@ class Run:
                 [head(classes[:seen], self.base, self.upright) for seen in self.seen],
                 head(classes, self.base, self.turned),
             )
-            for name, head in PEERS.items()
+            for name, head in self.peers.items()
         }
 
     def _figures(self, answers: list[np.ndarray], turned: np.ndarray) -> dict[str, Any]:
