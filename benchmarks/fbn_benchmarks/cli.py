@@ -2,6 +2,7 @@
 
 import click
 
+from fbn_benchmarks.decoding import decoding
 from fbn_benchmarks.fscil.cli import fscil
 from fbn_benchmarks.latency.cli import latency
 from fbn_benchmarks.scale import scale
@@ -16,3 +17,4 @@ def main() -> None:
 main.add_command(latency)
 main.add_command(fscil)
 main.add_command(scale)
+main.add_command(decoding)

@@ -42,15 +42,15 @@ class Calibration:
         """False if it was fitted to one photo of each class, which says nothing of how a class varies."""
         return bool(self.quantiles.max() > NO_THRESHOLD)
 
-    def threshold(self, shots: np.ndarray, keep: float) -> np.ndarray:
-        """The score that `keep` of the known objects reach, for classes of so many shots."""
+    def threshold(self, shots: int, keep: float) -> float:
+        """The score that `keep` of the known objects reach, for a class of so many shots."""
         return self._at(shots, [np.interp(1 - keep, SHARES, level) for level in self.quantiles])
 
-    def temperature(self, shots: np.ndarray) -> np.ndarray:
+    def temperature(self, shots: int) -> float:
         return self._at(shots, self.temperatures)
 
-    def _at(self, shots: np.ndarray, values: Sequence[float] | np.ndarray) -> np.ndarray:
-        return np.interp(np.log(shots), np.log(self.shots), values)
+    def _at(self, shots: int, values: Sequence[float] | np.ndarray) -> float:
+        return float(np.interp(np.log(shots), np.log(self.shots), values))
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {

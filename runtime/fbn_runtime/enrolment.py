@@ -76,7 +76,7 @@ def review(reports: Sequence[Enrolment], vectors: Mapping[str, np.ndarray], head
 
 
 def _against_class(shots: np.ndarray, name: str, head: Head) -> np.ndarray:
-    return shots[:, 0] @ head.table.row(name) < head.calibration.threshold(head.table.photos([name]), USUAL_SHARE)
+    return shots[:, 0] @ head.table.row(name) < head.calibration.threshold(head.table.photos(name), USUAL_SHARE)
 
 
 def _against_each_other(shots: np.ndarray) -> np.ndarray:

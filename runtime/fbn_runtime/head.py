@@ -7,7 +7,7 @@ import numpy as np
 
 from fbn_runtime.base import BaseStatistics
 from fbn_runtime.calibration import Calibration
-from fbn_runtime.prototypes import Table
+from fbn_runtime.prototypes import Ranking, Table
 
 KEEP = 0.95
 NONE_OF_THESE = 0.99  # "none of these" scores what this share of known objects reach
@@ -37,6 +37,7 @@ class Head:
     def __init__(self, calibration: Calibration) -> None:
         self.calibration = calibration
         self.table = Table(calibration.noise, calibration.width)
+        self._levels: dict[tuple[int, float], tuple[float, float, float]] = {}
 
     @classmethod
     def from_base(cls, base: BaseStatistics) -> "Head":
@@ -51,26 +52,33 @@ class Head:
 
     def scores(self, embeddings: np.ndarray) -> np.ndarray:
         """(N, D) to (N, classes), in the order of `names`. All but the best five score −∞."""
-        ranking = self.table.rank(self.calibration.whitening(embeddings))
+        ranking = self._rank(embeddings)
         scores = np.full((len(embeddings), len(self.names)), -np.inf, np.float32)
         np.put_along_axis(scores, ranking.indices, ranking.scores, 1)
         return scores
 
     def decide(self, embeddings: np.ndarray, keep: float = KEEP) -> list[Decision]:
         """A decision for each of (N, D), such that about `keep` of the known objects get a label."""
-        if not self.names:
+        if not self.names or not len(embeddings):
             return [Decision(None, 0.0, ())] * len(embeddings)
-        calibration = self.calibration
-        indices, scores = self.table.rank(calibration.whitening(embeddings))
+        indices, scores = self._rank(embeddings)
         tops = [self._candidates(*ranked) for ranked in zip(indices.tolist(), scores.tolist(), strict=True)]
-        shots = self.table.photos([top[0].label for top in tops])
-        known = (scores[:, 0] >= calibration.threshold(shots, keep)) | (keep == 1)
-        none = calibration.threshold(shots, NONE_OF_THESE)
-        chances = confidence(scores, none, calibration.temperature(shots))
+        threshold, none, temperature = np.array([self._level(self.table.photos(top[0].label), keep) for top in tops]).T
+        known, chances = scores[:, 0] >= threshold, confidence(scores, none, temperature)
         return [
             Decision(top[0].label if accepted else None, chance, top)
             for top, accepted, chance in zip(tops, known.tolist(), chances.tolist(), strict=True)
         ]
+
+    def _rank(self, embeddings: np.ndarray) -> Ranking:
+        return self.table.rank(self.calibration.whitening(embeddings, self.table.is_large))
+
+    def _level(self, shots: int, keep: float) -> tuple[float, float, float]:
+        """The threshold, the score of "none of these" and the temperature, for a winner of so many photos."""
+        if (shots, keep) not in self._levels:
+            at, temperature = self.calibration.threshold, self.calibration.temperature(shots)
+            self._levels[shots, keep] = at(shots, keep) if keep < 1 else -np.inf, at(shots, NONE_OF_THESE), temperature
+        return self._levels[shots, keep]
 
     def _candidates(self, indices: list[int], scores: list[float]) -> tuple[Candidate, ...]:
         """Names settle a tie, so that the order of enrolment does not."""

@@ -52,6 +52,7 @@ class LiveHead:
         self._head: Head | None = None
         self._head_id = ""
         self._revision = Revision()
+        self._version: object = None
         self._unsaved = _Unsaved()
 
     def current(self, *, save: bool = True) -> Head:
@@ -70,9 +71,13 @@ class LiveHead:
         return head
 
     def _refresh(self) -> Head:
+        version = self._gallery.database.version()
+        if self._head and version == self._version:
+            return self._head
         with self._gallery.database.transaction():
             revision = self._gallery.revision()
             if self._head and revision == self._revision:
+                self._version = version
                 return self._head
             head_id, calibration = self._calibration()
             head, names = self._head, self._gallery.changed_since(self._revision)

@@ -60,7 +60,8 @@ class Preprocessing:
 def is_blank(pixels: np.ndarray) -> bool:
     """Whether `uint8` (H, W, 3) is one colour but for sensor noise, as under a lens cap or a flash."""
     step = max(min(pixels.shape[:2]) // 32, 1)
-    if pixels[::step, ::step, 1].std() > BLANK_LEVELS:
+    green = pixels[::step, ::step, 1]
+    if green.max() - green.min() > 8 * BLANK_LEVELS or green.std() > BLANK_LEVELS:  # the quickest test first
         return False
     blocks = np.asarray(Image.fromarray(pixels).reduce(6))
     return bool(np.ptp(blocks, axis=(0, 1)).max() <= BLANK_LEVELS)

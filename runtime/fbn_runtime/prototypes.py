@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fbn_runtime.whitening import dot_rows
+
 TOP = 5
 LENGTH_FLOOR = 0.3  # of the squared length; without it, a class of clashing shots captures every query
 
@@ -53,11 +55,15 @@ class Table:
     def __contains__(self, name: str) -> bool:
         return name in self._index
 
+    @property
+    def is_large(self) -> bool:
+        return len(self.names) > 2000
+
     def row(self, name: str) -> np.ndarray:
         return self._rows[self._index[name]]
 
-    def photos(self, names: Sequence[str]) -> np.ndarray:
-        return self._photos[[self._index[name] for name in names]]
+    def photos(self, name: str) -> int:
+        return int(self._photos[self._index[name]])
 
     def put(self, name: str, prototype: Prototype) -> None:
         index = self._index.setdefault(name, len(self.names))
@@ -80,7 +86,7 @@ class Table:
 
     def rank(self, queries: np.ndarray) -> Ranking:
         """The best `TOP` classes for whitened (N, D)."""
-        products = queries @ self._rows[: len(self.names)].T
+        products = dot_rows(queries, self._rows[: len(self.names)], self.is_large)
         each = np.arange(len(queries))
         indices = np.empty((len(queries), min(TOP, len(self.names))), np.intp)
         for place in range(indices.shape[1]):  # quicker than argpartition for so few

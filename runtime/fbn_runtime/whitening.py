@@ -10,13 +10,21 @@ SHRINKAGE = 0.5  # added to each eigenvalue, as a share of their mean
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return vectors / np.maximum(np.sqrt(np.einsum("...d,...d", vectors, vectors))[..., None], 1e-12)
+
+
+def dot_rows(queries: np.ndarray, rows: np.ndarray, threads: bool) -> np.ndarray:
+    """(N, D) and (M, D) to (N, M). BLAS's threads spin on after a product, on cores that the decoders need.
+
+    So a few queries do without it, unless `threads` says that it is worth waking.
+    """
+    return queries @ rows.T if threads or len(queries) > 16 else np.einsum("nd,md->nm", queries, rows)
 
 
 def _compress(embeddings: np.ndarray, power: float) -> np.ndarray:
     """(..., D) to (N, D)."""
     flat = embeddings.reshape(-1, embeddings.shape[-1])
-    return unit(np.copysign(np.abs(flat) ** np.float32(power), flat))
+    return unit(flat if power == 1 else np.copysign(np.abs(flat) ** np.float32(power), flat))
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +38,10 @@ class Whitening:
     centre: np.ndarray
     matrix: np.ndarray
 
-    def __call__(self, embeddings: np.ndarray) -> np.ndarray:
-        """(..., D) to unit-length (..., D)."""
+    def __call__(self, embeddings: np.ndarray, threads: bool = False) -> np.ndarray:
+        """(..., D) to unit-length (..., D). `threads` is as for `dot_rows`."""
         centred = _compress(embeddings, self.power) - self.centre
-        return unit(centred @ self.matrix).reshape(embeddings.shape)
+        return unit(dot_rows(centred, self.matrix, threads)).reshape(embeddings.shape)
 
     @classmethod
     def fit(cls, classes: Sequence[np.ndarray], width: int, centring: float = 1.0) -> "Whitening":

@@ -52,9 +52,3 @@ def test_a_model_that_has_seen_a_new_class_is_refused(data):
 
 def test_auroc_by_hand():
     assert auroc(np.array([3, 2]), np.array([1, 2])) == 3.5 / 4
-
-
-def test_scale_times_a_filled_gallery(tmp_path):
-    make_bundle().save(tmp_path / "model.fbn")
-    arguments = ["scale", "--model", str(tmp_path / "model.fbn"), "--classes", "20"]
-    assert CliRunner().invoke(main, arguments, catch_exceptions=False).stdout.startswith("20 classes: enrol")

@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fbn_runtime.errors import FbnError, check_version
@@ -115,6 +115,14 @@ class Database:
         except FileNotFoundError:
             return None
         return status.st_ino, status.st_size, status.st_mtime_ns  # compared only for equality
+
+    def version(self) -> object:
+        """Differs whenever the contents may. Much quicker than a transaction, for asking before every frame."""
+        with self._lock, suppress(sqlite3.Error):  # the transaction that follows will report it
+            if self._connection and self._look() == self._stamp:
+                others = self._connection.execute("PRAGMA data_version").fetchone()
+                return self._connection, self._connection.total_changes, others
+        return object()
 
     def _has_schema(self, connection: sqlite3.Connection) -> bool:
         (application,) = connection.execute("PRAGMA application_id").fetchone()
