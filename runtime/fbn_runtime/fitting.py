@@ -24,6 +24,7 @@ PHOTOS_IN_ALL = 10_000
 FOLDS = 3
 SHOTS = (1, 2, 5, 20)  # the enrolments that are rehearsed
 DRAWS = 8
+FAMILIARITY = 0.5  # deviations by which a trained network scores its own classes above truly new ones
 NEAR_COPY = 0.75  # squared distance, as a share of the variance among a photo's own views
 ENOUGH = 100  # held-out photos from which on their scores' quantiles are taken as they are
 
@@ -85,7 +86,7 @@ def calibrate(classes: Sequence[np.ndarray], width: int, unseen: Sequence[np.nda
             trials.setdefault(shots, []).append(trial)
 
     levels = sorted(trials)
-    fitted = [_fit_level(trials[shots]) for shots in levels]
+    fitted = [_fit_level(trials[shots], 0 if unseen is None else FAMILIARITY) for shots in levels]
     if not fitted:
         levels, fitted = [1], [(np.full(len(SHARES), NO_THRESHOLD), 8.0)]
     quantiles, temperatures = map(np.array, zip(*fitted, strict=True))
@@ -148,15 +149,15 @@ def _hold_out(vectors: np.ndarray, fold: int) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([vectors[: max(start - gap, 0)], vectors[stop + gap :]]), vectors[start:stop]
 
 
-def _fit_level(trials: Sequence[_Trial]) -> tuple[np.ndarray, float]:
-    """The quantiles of the winning scores, and the temperature that best tells right from wrong."""
+def _fit_level(trials: Sequence[_Trial], discount: float) -> tuple[np.ndarray, float]:
+    """The quantiles of the winning scores less `discount` deviations, and the temperature that suits them."""
     scores, right, photos = map(np.concatenate, zip(*trials, strict=True))
     top, count = scores[:, 0], len(np.unique(photos))
     # A few scores say little of a tail. Lean on a normal curve, as wide as its own uncertainty makes it.
     spread = np.sqrt((count * top.var() + 2 * (0.3 * max(1 - top.mean(), 0.02)) ** 2) / (count + 1))
     normal = top.mean() + spread * (1 + 3 / count) * np.array([NormalDist().inv_cdf(share) for share in SHARES])
     trust = min(count / ENOUGH, 1) ** 2
-    quantiles = trust * np.quantile(top, SHARES) + (1 - trust) * normal
+    quantiles = trust * np.quantile(top, SHARES) + (1 - trust) * normal - discount * spread
 
     factors = np.linspace(-2, 2, 41)
     temperatures = 2 / spread * np.exp(factors)

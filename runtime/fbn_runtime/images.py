@@ -10,8 +10,9 @@ import re
 import threading
 import warnings
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -27,14 +28,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", "Corrupt EXIF|Truncated File Read|Metadata Warning", module="PIL")
 
 # Not all that Pillow knows: some of its formats start other programs.
-FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"]
-try:
-    from pi_heif import register_heif_opener
-except ImportError:  # no wheel for this platform; `fbn-edge doctor` says so
-    pass
-else:
-    register_heif_opener(thumbnails=False)
-    FORMATS.append("HEIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 
 _CALLERS_IMAGE = threading.Lock()  # it may load lazily, and be in a batch twice
 _UPRIGHT = {
@@ -74,7 +68,7 @@ def read_image(source: ImageSource, at_least: int | None = None, crop: Crop | No
             with _CALLERS_IMAGE:
                 return _develop(source, None, crop)  # scaled decoding would change the caller's image
         if isinstance(source, bytes):
-            return _develop(_open(io.BytesIO(source)), at_least, crop)
+            return _develop(_open(io.BufferedReader(io.BytesIO(source))), at_least, crop)
         if isinstance(source, str | os.PathLike):
             with Path(source).open("rb") as file:
                 return _develop(_open(file), at_least, crop)
@@ -89,15 +83,25 @@ def read_image(source: ImageSource, at_least: int | None = None, crop: Crop | No
     raise ImageError(f"is a {type(source).__name__}; expected a path, bytes, a Pillow image or an array")
 
 
-def _open(file: BinaryIO) -> Image.Image:
+@cache
+def load_heif() -> bool:
+    """On first need, as it weighs on every start. False on a platform that has no wheel."""
     try:
-        return Image.open(file, formats=FORMATS)
+        from pi_heif import register_heif_opener
+    except ImportError:
+        return False
+    register_heif_opener(thumbnails=False)
+    return True
+
+
+def _open(file: io.BufferedReader) -> Image.Image:
+    start = file.peek(8)
+    try:
+        return Image.open(file, formats=(*FORMATS, "HEIF") if start[4:8] == b"ftyp" and load_heif() else FORMATS)
     except UnidentifiedImageError as error:
-        file.seek(0)
-        start = file.read(4)
         if not start:
             raise ImageError("is empty") from error
-        if start in (b"II*\0", b"MM\0*"):
+        if start[:4] in (b"II*\0", b"MM\0*"):
             raise ImageError(
                 "is a TIFF that is cut short, or has float or 32-bit colour channels; save it with 8 or 16 bits"
             ) from error

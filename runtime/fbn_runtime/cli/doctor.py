@@ -13,7 +13,7 @@ from fbn_runtime.console import count, echo
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.gallery.derived import Derived
-from fbn_runtime.images import FORMATS
+from fbn_runtime.images import load_heif
 
 
 @device_command("doctor")
@@ -22,7 +22,7 @@ def doctor(device: Device) -> None:
     from fbn_runtime.gpu.status import gpu_status
 
     _line("ok", "Python", f"{platform.python_version()}, NumPy {np.__version__}, Pillow {PIL.__version__}")
-    if "HEIF" not in FORMATS:
+    if not load_heif():
         _line("absent", "HEIC", "Phone photos need a decoder (pip install pi-heif).")
     for works, part, detail in gpu_status():
         _line("ok" if works else "absent", part, detail)
