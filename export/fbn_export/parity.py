@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fbn_runtime.bundle import TOLERANCE
+from fbn_runtime.bundle import TOLERANCE, largest_distance
 from fbn_runtime.errors import FbnError
 from fbn_runtime.views import Embed
 
@@ -27,7 +27,7 @@ def largest_error(embed: Embed, pixels: np.ndarray, expected: np.ndarray, precis
         raise FbnError("The network gives zeros or NaN where it should give embeddings. Nothing was written.")
     # The first image goes alone, which shows up a graph that holds for only one batch size.
     found = np.concatenate([embed(batch) for batch in np.split(pixels, [1]) if len(batch)])
-    error = float(np.linalg.norm(found - expected, axis=1).max())
+    error = largest_distance(found, expected)
     if not error <= TOLERANCE[precision]:
         raise FbnError(
             f"The exported graph differs from its source by {error:.2g}, and {precision.upper()} allows "

@@ -24,6 +24,11 @@ MAX_UNPACKED_BYTES = 2 * 2**30  # also the most that one ONNX file can hold
 TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2, "int8": 0.3}
 
 
+def largest_distance(found: np.ndarray, expected: np.ndarray) -> float:
+    """What `TOLERANCE` bounds, between two (N, D)."""
+    return float(np.linalg.norm(found - expected, axis=1).max())
+
+
 @dataclass(frozen=True, eq=False)
 class Bundle:
     """`graph` is an ONNX model from `images`, `uint8` (N, size, size, 3), to `embeddings`, `float32` (N, D).
@@ -66,7 +71,7 @@ class Bundle:
 
     def check(self, embed: Callable[[np.ndarray], np.ndarray], precision: str) -> float:
         """Run the probes through `embed`, and return the largest relative error if `precision` allows it."""
-        error = float(np.linalg.norm(embed(self.probe_pixels) - self.probe_embeddings, axis=1).max())
+        error = largest_distance(embed(self.probe_pixels), self.probe_embeddings)
         if not error <= TOLERANCE[precision]:
             raise FbnError(
                 f"The model's probes came out wrong by {error:.2g}; "

@@ -7,7 +7,7 @@ import numpy as np
 
 from fbn_runtime.base import BaseStatistics
 from fbn_runtime.calibration import Calibration
-from fbn_runtime.prototypes import Ranking, Table
+from fbn_runtime.prototypes import Table
 
 KEEP = 0.95
 NONE_OF_THESE = 0.99  # "none of these" scores what this share of known objects reach
@@ -50,18 +50,11 @@ class Head:
     def names(self) -> list[str]:
         return self.table.names
 
-    def scores(self, embeddings: np.ndarray) -> np.ndarray:
-        """(N, D) to (N, classes), in the order of `names`. All but the best five score −∞."""
-        ranking = self._rank(embeddings)
-        scores = np.full((len(embeddings), len(self.names)), -np.inf, np.float32)
-        np.put_along_axis(scores, ranking.indices, ranking.scores, 1)
-        return scores
-
     def decide(self, embeddings: np.ndarray, keep: float = KEEP) -> list[Decision]:
         """A decision for each of (N, D), such that about `keep` of the known objects get a label."""
         if not self.names or not len(embeddings):
             return [Decision(None, 0.0, ())] * len(embeddings)
-        indices, scores = self._rank(embeddings)
+        indices, scores = self.table.rank(self.calibration.whitening(embeddings, self.table.is_large))
         tops = [self._candidates(*ranked) for ranked in zip(indices.tolist(), scores.tolist(), strict=True)]
         threshold, none, temperature = np.array([self._level(self.table.photos(top[0].label), keep) for top in tops]).T
         known, chances = scores[:, 0] >= threshold, confidence(scores, none, temperature)
@@ -69,9 +62,6 @@ class Head:
             Decision(top[0].label if accepted else None, chance, top)
             for top, accepted, chance in zip(tops, known.tolist(), chances.tolist(), strict=True)
         ]
-
-    def _rank(self, embeddings: np.ndarray) -> Ranking:
-        return self.table.rank(self.calibration.whitening(embeddings, self.table.is_large))
 
     def _level(self, shots: int, keep: float) -> tuple[float, float, float]:
         """The threshold, the score of "none of these" and the temperature, for a winner of so many photos."""

@@ -39,7 +39,8 @@ def test_the_head_beats_mean_prototypes_on_new_classes(trial):
     classes, head, queries, truth = trial
     new = (truth >= 20) & (truth < 30)
     plain = (queries @ unit(np.stack([photos.mean((0, 1)) for photos in classes])).T).argmax(1)
-    assert (head.scores(queries).argmax(1) == truth)[new].mean() > (plain == truth)[new].mean() + 0.25
+    ours = np.array([int(decision.top[0].label) for decision in head.decide(queries)])
+    assert (ours == truth)[new].mean() > (plain == truth)[new].mean() + 0.25
 
 
 @pytest.mark.parametrize("keep", [0.95, 0.8])

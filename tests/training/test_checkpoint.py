@@ -24,7 +24,8 @@ def test_a_checkpoint_of_format_1_gives_the_answers_that_it_always_gave():
     expected = json.loads(FORMAT_1.with_suffix(".json").read_text())
     np.testing.assert_allclose(embeddings[0], expected, atol=1e-4)
     head = Head.from_base(checkpoint.base)
-    assert head.scores(embeddings).argmax(1).tolist() == checkpoint.sample_labels.tolist()
+    firsts = [head.names.index(decision.top[0].label) for decision in head.decide(embeddings)]
+    assert firsts == checkpoint.sample_labels.tolist()
 
 
 def test_saving_and_loading_changes_nothing(tmp_path):

@@ -120,7 +120,7 @@ def _accuracy(checkpoint: Checkpoint, photos: Photos, split: str) -> Accuracy | 
     if not known:
         return None
     batches = np.split(photos.pixels, range(EMBED_BATCH, len(photos), EMBED_BATCH))
-    best = np.concatenate([head.scores(checkpoint.embedder.embed(batch)).argmax(1) for batch in batches])
-    right = np.array(head.names)[best] == truth
+    decisions = [decision for batch in batches for decision in head.decide(checkpoint.embedder.embed(batch))]
+    right = np.array([decision.top[0].label for decision in decisions]) == truth
     mean = np.mean([right[truth == name].mean() for name in known])
     return Accuracy(float(mean), int(np.isin(truth, known).sum()), len(known), split)

@@ -16,7 +16,7 @@ from fbn_export.int8.rounding import LEVELS
 from fbn_export.parity import PARITY_IMAGES
 from fbn_export.samples import Sample
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
-from fbn_runtime.bundle import TOLERANCE
+from fbn_runtime.bundle import TOLERANCE, largest_distance
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.errors import FbnError
 from fbn_runtime.views import Embed
@@ -84,7 +84,7 @@ def quantise(model: onnx.ModelProto, sample: Sample, progress: Progress = quietl
     for layers in _mixes(quantiser, checked, expected, progress):
         graph = quantiser.build(layers)
         embed = OnnxRuntimeBackend(graph).embed
-        error = np.linalg.norm(embed(checked) - expected, axis=1).max()
+        error = largest_distance(embed(checked), expected)
         failure = f"moves an embedding by {error:.2g}, where {MAX_ERROR:.2g} is allowed"
         if error <= MAX_ERROR:
             after = trial.accuracy(_embed_all(embed, held_out, "Measuring INT8", progress))
