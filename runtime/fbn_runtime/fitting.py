@@ -19,14 +19,26 @@ from fbn_runtime.whitening import Whitening
 
 T = TypeVar("T")
 
-PHOTOS_A_CLASS = 100
-PHOTOS_IN_ALL = 10_000
 FOLDS = 3
 SHOTS = (1, 2, 5, 20)  # the enrolments that are rehearsed
 DRAWS = 8
 FAMILIARITY = 0.5  # deviations by which a trained network scores its own classes above truly new ones
 NEAR_COPY = 0.75  # squared distance, as a share of the variance among a photo's own views
 ENOUGH = 100  # held-out photos from which on their scores' quantiles are taken as they are
+
+
+class Allowance(NamedTuple):
+    """The most photos that the head is fitted to. Each class keeps ten, however many classes there are."""
+
+    a_class: int
+    in_all: int
+
+    def for_each_of(self, classes: int) -> int:
+        return int(np.clip(self.in_all // classes, 10, self.a_class))
+
+
+PRETRAINED = Allowance(100, 10_000)  # embedding them is most of an export's time
+TRAINED = Allowance(500, 30_000)  # a small part of a run's, and a varied class's mean is still noisy at 100
 
 
 class _Trial(NamedTuple):
@@ -44,13 +56,14 @@ def fit_base(
     unseen: Mapping[str, Sequence[ImageSource]] | None = None,
     progress: Progress = quietly,
     correction: float = 1.0,
+    allowance: Allowance = PRETRAINED,
 ) -> BaseStatistics:
     """Embed a bounded sample of each class and fit the head to it.
 
     A network that was trained on `classes` scores them too well, so give it `unseen` photos of them too.
     `correction` is the share of the shot-count correction to apply; less of it favours classes of many photos.
     """
-    most = int(np.clip(PHOTOS_IN_ALL // len(classes), 10, PHOTOS_A_CLASS))
+    most = allowance.for_each_of(len(classes))
     vectors, queries = [], []
     for name, sources in progress(classes.items(), "Embedding the base classes", len(classes)):
         pixels, _ = preprocessing.read_all(spread(sources, most))
@@ -91,7 +104,8 @@ def calibrate(
             trials.setdefault(shots, []).append(trial)
 
     levels = sorted(trials)
-    fitted = [_fit_level(trials[shots], 0 if unseen is None else FAMILIARITY) for shots in levels]
+    discount = 0 if unseen is None else FAMILIARITY  # for classes of few shots; those of more are the network's own
+    fitted = [_fit_level(trials[shots], discount if shots <= SHOTS[-1] else 0) for shots in levels]
     if not fitted:
         levels, fitted = [1], [(np.full(len(SHARES), NO_THRESHOLD), 8.0)]
     quantiles, temperatures = map(np.array, zip(*fitted, strict=True))
@@ -166,9 +180,13 @@ def _fit_level(trials: Sequence[_Trial], discount: float) -> tuple[np.ndarray, f
     top, count = scores[:, 0], len(np.unique(photos))
     # A few scores say little of a tail. Lean on a normal curve, as wide as its own uncertainty makes it.
     width = np.sqrt((count * top.var() + 2 * (0.3 * max(1 - top.mean(), 0.02)) ** 2) / (count + 1))
-    normal = top.mean() + width * (1 + 3 / count) * np.array([NormalDist().inv_cdf(share) for share in SHARES])
+    deviations = np.array([NormalDist().inv_cdf(share) for share in SHARES])
+    normal = top.mean() + width * ((1 + 3 / count) * deviations - discount)
+    # The best of many classes never scores very low, so a tail can be too short to step that far down.
+    by_rank = np.quantile(top, [NormalDist().cdf(each - discount) for each in deviations])
+    observed = np.maximum(np.quantile(top, SHARES) - discount * width, by_rank)
     trust = min(count / ENOUGH, 1) ** 2
-    quantiles = trust * np.quantile(top, SHARES) + (1 - trust) * normal - discount * width
+    quantiles = trust * observed + (1 - trust) * normal
 
     factors = np.linspace(-2, 2, 41)
     temperatures = 2 / width * np.exp(factors)

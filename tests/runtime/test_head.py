@@ -52,6 +52,27 @@ def test_the_threshold_keeps_the_share_asked_for(trial, keep):
     assert labelled[truth >= 30].mean() < keep - 0.3
 
 
+def test_a_trained_networks_thresholds_still_reject_when_scores_have_a_floor():
+    """Some photos of each class are no more like it than a stranger is, and the best of 40 classes takes those."""
+    random = np.random.default_rng(0)
+    means = np.r_[unit(random.normal(size=(40, WIDTH))), np.zeros((1, WIDTH))]
+
+    def photos(kind, count):
+        return unit(random.exponential(8, (count, 1)) * means[kind] + random.normal(size=(count, WIDTH))).astype("f4")
+
+    classes = [photos(kind, 30)[:, None] for kind in range(40)]
+    head = Head(calibrate(classes, WIDTH, [photos(kind, 20) for kind in range(40)]))
+
+    def labelled(shots, queries):
+        for kind, vectors in enumerate(classes):
+            head.table.put(str(kind), Prototype.of(head.calibration.whitening(vectors[:shots])))
+        return np.mean([decision.label is not None for decision in head.decide(queries)])
+
+    assert labelled(30, np.concatenate([photos(kind, 50) for kind in range(40)])) == pytest.approx(0.95, abs=0.02)
+    assert labelled(30, photos(40, 2000)) < 0.9
+    assert labelled(5, photos(40, 2000)) < 0.98
+
+
 def test_confidence_is_calibrated(trial):
     _, head, queries, truth = trial
     decisions = head.decide(queries[truth < 30])

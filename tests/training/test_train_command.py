@@ -163,6 +163,13 @@ def test_bad_input_gets_one_line_and_writes_nothing(data):
     assert sorted(path.name for path in data.parent.iterdir()) == ["data", "small.toml"]
 
 
+def test_a_trained_networks_head_is_fitted_to_more_than_100_photos_of_a_class(tmp_path):
+    data = draw_folders(tmp_path / "data", ["barred_orange", "spotted_blue"], 120, size=16)
+    train(data, Recipe(size=8, width=4, epochs=1), tmp_path / "model.safetensors")
+    prototypes = Checkpoint.load(tmp_path / "model.safetensors").base.prototypes()
+    assert [prototype.photos for prototype in prototypes.values()] == [108, 108]
+
+
 def test_the_shot_correction_reaches_the_head(data):
     for share in (1, 0.5):
         train(data, Recipe(size=16, width=8, epochs=1, shot_correction=share), data.parent / f"{share}.safetensors")

@@ -10,7 +10,7 @@ import torch
 
 from fbn_runtime.base import BaseStatistics
 from fbn_runtime.console import Progress, quietly
-from fbn_runtime.fitting import fit_base
+from fbn_runtime.fitting import TRAINED, fit_base
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_runtime.views import Embed
 from fbn_training.pixels import Pixels
@@ -76,7 +76,7 @@ class Photos:
     ) -> BaseStatistics:
         """For a network that `recipe` trained on these photos. Only those that it held out may set thresholds."""
         trained, held_out = (part.by_class() for part in self.split(recipe.hold_out))
-        return fit_base(embed, preprocessing, trained, held_out or None, progress, recipe.shot_correction)
+        return fit_base(embed, preprocessing, trained, held_out or None, progress, recipe.shot_correction, TRAINED)
 
     def sample(self, count: int) -> "Photos":
         """At most `count` photos, shared equally among the classes and drawn from all over each."""

@@ -13,7 +13,7 @@ from fbn_benchmarks.fscil.protocol import Classes, Protocol
 from fbn_benchmarks.imco import methods
 from fbn_runtime.base import BaseStatistics
 from fbn_runtime.errors import FbnError
-from fbn_runtime.fitting import PHOTOS_A_CLASS, calibrate
+from fbn_runtime.fitting import PRETRAINED, calibrate
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_runtime.prototypes import Prototype
 from fbn_runtime.views import embed_views
@@ -46,10 +46,10 @@ class Labelled:
 
 
 def read_photos(protocol: Protocol, preprocessing: Preprocessing) -> tuple[Labelled, Labelled]:
-    """As many photos of each base class as `fbn-train` fits the head to, and all the test photos."""
+    """As many photos of each base class as a pretrained network's head is fitted to, and all the test photos."""
 
     def spread(paths: list[Path]) -> list[Path]:
-        return paths[:: -(-len(paths) // PHOTOS_A_CLASS)]
+        return paths[:: -(-len(paths) // PRETRAINED.a_class)]
 
     base = {name: spread(paths) for name, paths in protocol.base.items()}
     test = {name: protocol.test[name] for name in protocol.classes}
