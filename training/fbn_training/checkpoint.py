@@ -16,7 +16,7 @@ from fbn_runtime.head import Head
 from fbn_training.embedder import Embedder
 from fbn_training.networks import Architecture
 from fbn_training.pixels import Pixels
-from fbn_training.tensor_file import prefixed, read_tensors, section, write_tensors
+from fbn_training.tensor_file import prefixed, read_record, read_tensors, section, write_tensors
 
 KIND = "checkpoint"
 EMBED_BATCH = 64
@@ -74,7 +74,7 @@ class Checkpoint:
 
 
 def holds_detector(path: Path) -> bool:
-    return "detector" in read_tensors(path, KIND)[0]
+    return "detector" in read_record(path, KIND)
 
 
 def head_tensors(base: BaseStatistics, importance: Sequence[Tensor]) -> dict[str, Tensor]:
