@@ -19,6 +19,7 @@ from fbn_training.checkpoint import Checkpoint
 from fbn_training.data import Photos
 from fbn_training.feeding import Feeder
 from fbn_training.losses import Objective, PrototypeLoss
+from fbn_training.networks import Architecture
 from fbn_training.pixels import Pixels
 from fbn_training.recipe import Recipe
 from fbn_training.team import Team
@@ -122,10 +123,11 @@ def test_a_feed_gives_the_rows_asked_for(monkeypatch, device, share):
 
 def test_the_instance_loss_is_bounded_at_a_million_photos():
     torch.manual_seed(0)
-    objective = Objective(4, classes=2, photos=10**6, scale=16, gamma=0.1)
+    architecture = Architecture.of(Recipe(width=4))
+    objective = Objective(architecture, Recipe(), classes=2, photos=10**6)
     assert len(objective.instances.prototypes) <= losses.MAX_INSTANCES
     rows = torch.tensor([0, 1, 999_999 // objective.spacing * objective.spacing, 999_999])
-    objective(torch.randn(4, 4), rows % 2, rows).backward()
+    objective(torch.randn(4, architecture.embedding_width), rows % 2, rows).backward()
     moved = objective.instances.prototypes.grad.any(1)
     assert moved[[0, -1]].all() and moved.sum() <= losses.MAX_RIVALS + 2
 

@@ -9,9 +9,12 @@ from fbn_training import augment
 from fbn_training.data import Photos
 from fbn_training.losses import Objective, PrototypeLoss
 from fbn_training.muon import Muon, orthogonalised
+from fbn_training.networks import Architecture
 from fbn_training.pixels import Pixels
 from fbn_training.recipe import Recipe
 from fbn_training.trainer import Trainer
+
+TINY = Architecture.of(Recipe(width=4))
 
 
 def noise(count, size=8):
@@ -52,10 +55,28 @@ def test_prototype_loss_matches_a_case_worked_by_hand():
     assert value.item() == pytest.approx(np.log1p(np.exp(16 * 0.2)))
 
 
+def test_smoothed_and_pasted_labels_give_torchs_cross_entropy():
+    torch.manual_seed(0)
+    loss, features, labels = PrototypeLoss(5, 3, 16, smoothing=0.2), torch.randn(4, 3), torch.tensor([4, 0, 0, 2])
+    pasted, targets = torch.tensor([0.3, 0, 0.1, 0.5]), torch.eye(5)[labels]
+    logits = 16 * torch.cosine_similarity(features[:, None], loss.prototypes, dim=2)
+    expected = torch.nn.CrossEntropyLoss(label_smoothing=0.2)(logits, targets.lerp(targets.roll(1, 0), pasted[:, None]))
+    torch.testing.assert_close(loss(features, labels, pasted), expected)
+
+
+def test_without_a_projection_the_class_loss_sees_only_the_last_stage():
+    torch.manual_seed(0)
+    objective = Objective(TINY, Recipe(projection=False, gamma=0), classes=2, photos=5)
+    features = torch.randn(3, TINY.embedding_width, requires_grad=True)
+    objective(features, torch.tensor([0, 1, 1]), torch.arange(3)).backward()
+    assert features.grad.any(0).tolist() == [False] * 6 + [True] * 8
+    assert all(weight.grad is not None for weight in objective.parameters())  # or several processes would stall
+
+
 def test_the_instance_loss_is_weighted_by_gamma():
     torch.manual_seed(0)
-    objective = Objective(4, classes=2, photos=5, scale=16, gamma=0.1)
-    features, labels, places = torch.randn(3, 4), torch.tensor([0, 1, 1]), torch.tensor([4, 0, 2])
+    objective = Objective(TINY, Recipe(gamma=0.1), classes=2, photos=5)
+    features, labels, places = torch.randn(3, TINY.embedding_width), torch.tensor([0, 1, 1]), torch.tensor([4, 0, 2])
     projected = objective.projection(features)
     extra = objective(features, labels, places) - objective.classes(projected, labels)
     torch.testing.assert_close(extra, 0.1 * objective.instances(projected, places))
@@ -108,8 +129,9 @@ def small_trainer(device="cpu", **settings):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_loss_falls_across_a_restore(device):
-    before, after = small_trainer(device), small_trainer(device)
+@pytest.mark.parametrize("settings", [{}, {"projection": False, "smoothing": 0.01, "shift": 1, "cutmix": 0.1}])
+def test_the_loss_falls_across_a_restore(device, settings):
+    before, after = small_trainer(device, **settings), small_trainer(device, **settings)
     first = before.run_epoch()
     after.restore({name: tensor.cpu() for name, tensor in before.state().items()})
     assert [after.run_epoch() for _ in range(29)][-1] < first / 2
@@ -142,3 +164,19 @@ def test_erasing_blanks_one_square_of_each_view():
     blanked = (images.round() != pixels).any(3)
     assert blanked.any() and blanked.sum((1, 2)).max() <= 8 * 8
     assert torch.equal(blanked, blanked.any(1, keepdim=True) & blanked.any(2, keepdim=True))
+
+
+def test_a_shift_moves_by_whole_pixels():
+    generator, pixels = torch.Generator().manual_seed(0), torch.zeros(200, 12, 12, 3, dtype=torch.uint8)
+    pixels[:, 6, 6] = 255
+    views = augment.shifted(augment.Augmentation(1, 0, False, 0).draw(200, generator), 2, 12, generator)
+    images = augment.apply(pixels, views).round()[..., 0]
+    assert images.unique().tolist() == [0, 255]
+    assert images.any(0).nonzero().tolist() == [[row, column] for row in range(4, 9) for column in range(4, 9)]
+
+
+def test_a_pasted_square_shows_the_image_before_and_its_share_is_told():
+    images = torch.arange(200.0).view(-1, 1, 1, 1).expand(-1, 16, 16, 3)
+    mixed, shares = augment.paste(images, augment.draw_patches(200, 0.6, 16, torch.Generator().manual_seed(0)))
+    torch.testing.assert_close(mixed.mean((1, 2, 3)), images[:, 0, 0, 0].lerp(images[:, 0, 0, 0].roll(1), shares))
+    assert (shares > 0).float().mean() == pytest.approx(0.6, abs=0.1) and shares.max() < 0.5

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+PATCH_SIDES = (0.25, 0.7)  # the least and the most, as shares of an image's
+
 
 @dataclass(frozen=True)
 class Augmentation:
@@ -57,6 +59,28 @@ def apply(pixels: Tensor, views: Tensor) -> Tensor:
         contrast = contrast * (((places - x).abs() >= reach) | ((places[:, None] - y).abs() >= reach))
     images = images.mean((2, 3), keepdim=True).lerp(images, contrast)
     return (images * gains).clamp_(0, 255).permute(0, 2, 3, 1).contiguous()
+
+
+def shifted(views: Tensor, most: int, size: int, generator: torch.Generator) -> Tensor:
+    """Rows of `Augmentation.draw`, each moved by up to `most` whole pixels, which blurs nothing."""
+    pixels = torch.randint(-most, most + 1, (len(views), 2), generator=generator)
+    return views.index_add(1, torch.tensor([2, 5]), 2 * pixels / size)
+
+
+def draw_patches(count: int, chance: float, size: int, generator: torch.Generator) -> Tensor:
+    """For `paste`: the left, top and side of a square in each of `count` images, in pixels. A side may be 0."""
+    left, top, side, luck = torch.rand(4, count, generator=generator)
+    side = (size * torch.lerp(*torch.tensor(PATCH_SIDES), side)).round() * (luck < chance)
+    return torch.stack([(left * (size - side)).round(), (top * (size - side)).round(), side], dim=1)
+
+
+def paste(images: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
+    """CutMix (Yun et al. 2019): each of (N, H, W, 3) with a square of the one before it, and that square's share."""
+    left, top, side = patches[:, :, None].unbind(1)
+    places = torch.arange(images.shape[1], device=images.device)
+    rows, columns = ((start <= places) & (places < start + side) for start in (top, left))
+    inside = rows[:, :, None] & columns[:, None]
+    return torch.where(inside[..., None], images.roll(1, 0), images), inside.float().mean((1, 2))
 
 
 def recolour(images: Tensor, generator: torch.Generator) -> Tensor:

@@ -73,8 +73,13 @@ class Architecture:
         return ("mean", "max") if self.invariant and self.copies > 1 else ()
 
     @property
+    def stage_widths(self) -> list[int]:
+        """Of the embedding's parts, in order."""
+        return [filters * (len(self.pools) or self.copies) for filters in self.filters[-POOLED_STAGES:]]
+
+    @property
     def embedding_width(self) -> int:
-        return sum(self.filters[-POOLED_STAGES:]) * (len(self.pools) or self.copies)
+        return sum(self.stage_widths)
 
     def convolution(self, inputs: int, outputs: int, kernel: int, lifting: bool = False) -> nn.Module:
         """Sizes count canonical filters."""

@@ -121,6 +121,8 @@ class Recipe(Settings):
     learning_rate: float = _number(0.02, 1e-6, 1)
     weight_decay: float = _number(0.02, 0, 1)
     scale: float = _number(16, 1, 100)
+    projection: bool = _switch(True)
+    smoothing: float = _number(0, 0, 0.9)
     gamma: float = _number(0.1, 0)
     implanting: bool = _switch(False)
     hold_out: float = _number(0.1, 0, 0.5)
@@ -132,6 +134,8 @@ class Recipe(Settings):
     mirror: bool = _switch(True)
     colour: float = _number(0.4, 0, 1)
     erase: float = _number(0, 0, 0.9)
+    shift: int = _number(0, 0, MAX_SIZE, whole=True)
+    cutmix: float = _number(0, 0, 1)
 
     teacher: str | None = field(
         default=None, metadata=_rule(f"{TIMM}NAME", lambda value: isinstance(value, str) and value.startswith(TIMM))

@@ -42,6 +42,7 @@ class Batch(NamedTuple):
     """Views (N, size, size, 3) of photos, with the class and the row in the training set of each.
 
     An episode also has the `ratios` of its synthetic classes. `lessons` are more images, and their targets.
+    `pasted` is the share of each image that shows the one before it.
     """
 
     images: Tensor
@@ -49,6 +50,7 @@ class Batch(NamedTuple):
     rows: Tensor
     ratios: Tensor | None = None
     lessons: tuple[Tensor, Tensor] | None = None
+    pasted: Tensor | None = None
 
 
 class Learner(nn.Module):
@@ -62,7 +64,7 @@ class Learner(nn.Module):
         with mixed_precision(batch.images.device):
             embeddings = self.network(torch.cat([batch.images, batch.lessons[0]]) if batch.lessons else batch.images)
         embeddings, of_lessons = embeddings.tensor_split([len(batch.images)])
-        loss = self.objective(embeddings, batch.labels, batch.rows)
+        loss = self.objective(embeddings, batch.labels, batch.rows, batch.pasted)
         if batch.lessons and self.imitation:
             loss = loss + self.imitation(of_lessons, batch.lessons[1])
         return loss if batch.ratios is None else loss + implanting_loss(embeddings, batch.ratios)
@@ -99,9 +101,7 @@ class Trainer(Resumable):
             torch.default_generator.manual_seed(recipe.seed)
             self.architecture = Architecture.of(recipe)
             self.embedder = self.architecture.build().to(device)
-            self.objective = Objective(
-                self.architecture.embedding_width, labels.max() + 1, len(labels), recipe.scale, recipe.gamma
-            ).to(device)
+            self.objective = Objective(self.architecture, recipe, labels.max() + 1, len(labels))
             imitation = Imitation(self.architecture.embedding_width, lessons.targets.shape[1]) if lessons else None
 
         self.learner = Learner(self.embedder, self.objective, imitation).to(device)
@@ -149,18 +149,29 @@ class Trainer(Resumable):
         generator = torch.Generator().manual_seed(int(seed[0]))
         count, size = len(self.labels), self.batch_size
         steps = count // size  # whole batches only: a different few photos sit out each epoch
-        order = torch.randperm(count, generator=generator)[: steps * size].view(steps, size)
-        views = self.augmentation.draw(steps * size, generator).view(steps, size, -1)
-        order, views = (each[:, self.team.rank :: self.team.size] for each in (order, views))
+        order = torch.randperm(count, generator=generator)[: steps * size]
+        views = self.augmentation.draw(steps * size, generator)
+        if self.recipe.shift:
+            views = augment.shifted(views, self.recipe.shift, self.recipe.size, generator)
+        order, views = self._share(order, steps), self._share(views, steps)
         ratios: Iterable[Tensor | None] = [None] * steps
+        patches: Iterable[Tensor | None] = [None] * steps
         if self.episodes and first_episodic_epoch(self.epochs) <= self.epoch < self.epochs:
             order, drawn = self.episodes.draw(steps, np.random.default_rng([seed[0], self.team.rank]))
             views, ratios = views[:, : order.shape[1]], drawn.to(self.device)
+        elif self.recipe.cutmix:
+            drawn = augment.draw_patches(steps * size, self.recipe.cutmix, self.recipe.size, generator)
+            patches = self._share(drawn, steps).to(self.device)
         lessons = self._lessons(steps, generator) if self.lessons else [None] * steps
-        for pixels, view, rows, blends, lesson in zip(
-            self.pixels.batches(order), views.to(self.device), order.to(self.device), ratios, lessons, strict=True
-        ):
-            yield Batch(augment.apply(pixels, view), self.labels[rows], rows, blends, lesson)
+        plan = views.to(self.device), order.to(self.device), ratios, lessons, patches
+        for pixels, view, rows, blends, lesson, squares in zip(self.pixels.batches(order), *plan, strict=True):
+            images = augment.apply(pixels, view)
+            images, pasted = (images, None) if squares is None else augment.paste(images, squares)
+            yield Batch(images, self.labels[rows], rows, blends, lesson, pasted)
+
+    def _share(self, epoch: Tensor, steps: int) -> Tensor:
+        """(steps × N, ...) to this process's (steps, N / processes, ...)."""
+        return epoch.unflatten(0, (steps, -1))[:, self.team.rank :: self.team.size]
 
     def _lessons(self, steps: int, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
         """This process's share of the lessons for each step, varied too little for the teacher to disagree."""
@@ -168,8 +179,6 @@ class Trainer(Resumable):
         size = LESSONS_A_PHOTO * self.batch_size
         order = torch.randperm(max(len(targets), steps * size), generator=generator)[: steps * size] % len(targets)
         views = augment.Augmentation(0.85, 10, self.recipe.mirror, 0.1).draw(steps * size, generator)
-        order, views = (
-            each.unflatten(0, (steps, size))[:, self.team.rank :: self.team.size] for each in (order, views)
-        )
+        order, views = self._share(order, steps), self._share(views, steps)
         images = map(augment.apply, pixels.batches(order), views.to(self.device))
         return zip(images, targets.batches(order), strict=True)

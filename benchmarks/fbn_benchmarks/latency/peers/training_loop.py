@@ -19,7 +19,7 @@ class EagerLoop:
     def __init__(self, architecture: Architecture, classes: int, photos: int, device: torch.device) -> None:
         self.device = device
         self.network = architecture.build().to(device)
-        self.objective = Objective(architecture.embedding_width, classes, photos, Recipe.scale, Recipe.gamma).to(device)
+        self.objective = Objective(architecture, Recipe(), classes, photos).to(device)
         parameters = [*self.network.parameters(), *self.objective.parameters()]
         self.optimiser = torch.optim.SGD(parameters, 0.01, momentum=0.9, weight_decay=5e-4, fused=True)
 
