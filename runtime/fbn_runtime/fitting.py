@@ -104,8 +104,7 @@ def calibrate(
             trials.setdefault(shots, []).append(trial)
 
     levels = sorted(trials)
-    discount = 0 if unseen is None else FAMILIARITY  # for classes of few shots; those of more are the network's own
-    fitted = [_fit_level(trials[shots], discount if shots <= SHOTS[-1] else 0) for shots in levels]
+    fitted = [_fit_level(trials[shots], 0 if unseen is None else FAMILIARITY) for shots in levels]
     if not fitted:
         levels, fitted = [1], [(np.full(len(SHARES), NO_THRESHOLD), 8.0)]
     quantiles, temperatures = map(np.array, zip(*fitted, strict=True))
