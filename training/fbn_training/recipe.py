@@ -126,7 +126,7 @@ class Recipe(Settings):
     gamma: float = _number(0.1, 0)
     implanting: bool = _switch(False)
     hold_out: float = _number(0.1, 0, 0.5)
-    shot_correction: float = _number(1, 0, 1)
+    shot_correction: float = _number(1, 0, 2)
     seed: int = _number(0, 0, 2**32 - 1, whole=True)
 
     crop: float = _number(0.55, 0.1, 1)
