@@ -70,7 +70,8 @@ def shifted(views: Tensor, most: int, size: int, generator: torch.Generator) -> 
 def draw_patches(count: int, chance: float, size: int, generator: torch.Generator) -> Tensor:
     """For `paste`: the left, top and side of a square in each of `count` images, in pixels. A side may be 0."""
     left, top, side, luck = torch.rand(4, count, generator=generator)
-    side = (size * torch.lerp(*torch.tensor(PATCH_SIDES), side)).round() * (luck < chance)
+    least, most = torch.tensor(PATCH_SIDES)
+    side = (size * least.lerp(most, side)).round() * (luck < chance)
     return torch.stack([(left * (size - side)).round(), (top * (size - side)).round(), side], dim=1)
 
 
