@@ -8,7 +8,7 @@ from PIL import Image
 
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.bundle import Bundle
-from fbn_runtime.fitting import fit_base
+from fbn_runtime.head.fitting import fit_base
 from fbn_runtime.preprocessing import Preprocessing
 
 SIZE = 16

@@ -12,8 +12,8 @@ from fbn_benchmarks.latency.photos import SIZES
 from fbn_runtime import Recognizer
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
-from fbn_runtime.folders import require_images
-from fbn_runtime.images import read_image
+from fbn_runtime.data.folders import require_images
+from fbn_runtime.data.images import read_image
 
 
 @click.command(cls=Command, context_settings={"show_default": True})

@@ -14,8 +14,8 @@ import numpy as np
 
 from fbn_benchmarks import drawn_fish
 from fbn_runtime.console import Command
+from fbn_runtime.data.folders import class_folders, find_images, has_split
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders, find_images, has_split
 
 PACKAGES = {"fbn-train": "fbn_training", "fbn-export": "fbn_export", "fbn-edge": "fbn_runtime"}
 SHOTS = 5

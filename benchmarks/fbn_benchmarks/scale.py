@@ -14,8 +14,8 @@ from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
 from fbn_runtime.gallery.derived import Derived
 from fbn_runtime.gallery.photos import encode, shrink
+from fbn_runtime.head.whitening import unit
 from fbn_runtime.views import VIEWS
-from fbn_runtime.whitening import unit
 
 
 @click.command(cls=Command, context_settings={"show_default": True})

@@ -12,13 +12,13 @@ from fbn_export.parity import PARITY_IMAGES, Parity, largest_error
 from fbn_export.samples import Sample, draw_sample, generated_images
 from fbn_export.sources import TIMM, Source, is_detector_checkpoint, open_source
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
-from fbn_runtime.base import BaseStatistics
 from fbn_runtime.bundle import TOLERANCE, Bundle
 from fbn_runtime.console import Progress, quietly
-from fbn_runtime.detection.datasets import has_boxes
+from fbn_runtime.data.datasets import has_boxes
+from fbn_runtime.data.folders import class_folders
 from fbn_runtime.errors import FbnError
-from fbn_runtime.fitting import fit_base
-from fbn_runtime.folders import class_folders
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.fitting import fit_base
 from fbn_runtime.views import Embed
 
 if TYPE_CHECKING:

@@ -128,7 +128,7 @@ def _describe(export: "Export", out: Path) -> None:
 
 
 def _build(bundle: "Bundle", precision: str | None, lowering: str, out: Path, copy: Path | None) -> None:
-    from fbn_runtime.engines import build_engine
+    from fbn_runtime.gpu.engines import build_engine
 
     try:
         engine = build_engine(bundle, precision, lowering)

@@ -1,7 +1,7 @@
 """The device runtime: enrol classes from a few photos, and recognise them. Never imports torch."""
 
-from fbn_runtime.enrolment import Enrolment
 from fbn_runtime.errors import FbnError, ImageError
+from fbn_runtime.gallery.enrolment import Enrolment
 from fbn_runtime.gallery.photos import Boxed
 from fbn_runtime.prediction import Prediction
 from fbn_runtime.recognizer import Recognizer

@@ -14,8 +14,8 @@ from typing import IO
 import numpy as np
 
 from fbn_plugins.files import atomic_write
-from fbn_runtime.base import BaseStatistics
 from fbn_runtime.errors import FbnError, check_version
+from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.preprocessing import Preprocessing
 
 FORMAT = 1

@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 from fbn_plugins.files import atomic_write
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.images import read_image
+from fbn_runtime.data.names import class_name, natural_order
 from fbn_runtime.errors import FbnError, check_version
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.gallery.derived import Derived
 from fbn_runtime.gallery.photos import Photo
-from fbn_runtime.images import read_image
-from fbn_runtime.names import class_name, natural_order
+from fbn_runtime.gallery.shots import embed_shot
 from fbn_runtime.recognizer import Recognizer
-from fbn_runtime.shots import embed_shot
 
 FORMAT = 1
 MANIFEST = "pack.json"

@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 
 from fbn_runtime.backends import Backend
+from fbn_runtime.data.folders import find_images
+from fbn_runtime.data.images import Crop, ImageSource
 from fbn_runtime.detection.regions import DetectorBackend, Regions
 from fbn_runtime.errors import ImageError
-from fbn_runtime.folders import find_images
-from fbn_runtime.images import Crop, ImageSource
 from fbn_runtime.preprocessing import Preprocessing, View, read_ahead
 
 Images: TypeAlias = ImageSource | Iterable[ImageSource]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fbn_runtime.data.scenes import Box
 from fbn_runtime.detection.objects import Found
-from fbn_runtime.detection.scenes import Box
-from fbn_runtime.head import Candidate
+from fbn_runtime.head.classifier import Candidate
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.images import Crop, ImageSource, path_of, read_area
 from fbn_runtime.errors import FbnError, ImageError
-from fbn_runtime.images import Crop, ImageSource, path_of, read_area
 from fbn_runtime.views import VIEWS
 
 S = TypeVar("S", bound=ImageSource)

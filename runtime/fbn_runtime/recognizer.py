@@ -12,23 +12,23 @@ from PIL import Image
 
 from fbn_runtime.backends import Backend, open_backend
 from fbn_runtime.bundle import Bundle
-from fbn_runtime.calibration import Calibration
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.images import Crop, ImageSource, path_of
+from fbn_runtime.data.names import class_name
 from fbn_runtime.detection.objects import KEEP as DETECTOR_KEEP
 from fbn_runtime.detection.objects import find_objects, in_pixels
-from fbn_runtime.enrolment import Enrolment, Shared, Skipped, review, why_nothing
 from fbn_runtime.errors import FbnError, ImageError
 from fbn_runtime.gallery import Gallery, Revision
 from fbn_runtime.gallery.derived import Derived
+from fbn_runtime.gallery.enrolment import Enrolment, Shared, Skipped, review, why_nothing
+from fbn_runtime.gallery.head_cache import LiveHead
 from fbn_runtime.gallery.photos import Boxed, Photo, cut_out, encode, shrink
-from fbn_runtime.head import KEEP, Decision
-from fbn_runtime.images import Crop, ImageSource, path_of
-from fbn_runtime.live_head import LiveHead
-from fbn_runtime.names import class_name
+from fbn_runtime.gallery.shots import embed_shot
+from fbn_runtime.head.calibration import Calibration
+from fbn_runtime.head.classifier import KEEP, Decision
 from fbn_runtime.pipeline import Batch, Images, each_image, embed_batches
 from fbn_runtime.prediction import Prediction
 from fbn_runtime.preprocessing import is_blank, read_ahead
-from fbn_runtime.shots import embed_shot
 
 Shots: TypeAlias = ImageSource | Boxed | Iterable[ImageSource | Boxed]
 

@@ -13,9 +13,9 @@ from fbn_benchmarks.drawn_fish import KINDS, draw_folders
 from fbn_benchmarks.fscil.protocol import Protocol
 from fbn_benchmarks.imco import methods
 from fbn_benchmarks.imco.trial import OURS, Trial, read_photos
-from fbn_runtime.folders import class_folders
-from fbn_runtime.head import Head
-from fbn_runtime.prototypes import Prototype
+from fbn_runtime.data.folders import class_folders
+from fbn_runtime.head.classifier import Head
+from fbn_runtime.head.prototypes import Prototype
 from fbn_runtime.views import embed_views
 from fbn_training import compressing
 from fbn_training.checkpoint import Checkpoint

@@ -10,8 +10,8 @@ from fbn_benchmarks.cli import main
 from fbn_benchmarks.pictures.activation import activation_maps
 from fbn_benchmarks.pictures.drawing import filter_bank
 from fbn_runtime.errors import FbnError
-from fbn_runtime.head import Head
-from fbn_runtime.whitening import unit
+from fbn_runtime.head.classifier import Head
+from fbn_runtime.head.whitening import unit
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.layers import FilterBankConv2d
 from fbn_training.recipe import Recipe

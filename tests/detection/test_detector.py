@@ -24,7 +24,7 @@ from fbn_runtime import Boxed, Recognizer, engines
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.cli import main as edge
-from fbn_runtime.detection.datasets import read_scenes
+from fbn_runtime.data.datasets import read_scenes
 from fbn_runtime.detection.regions import PROPOSALS, overlaps
 from fbn_runtime.gpu import device, library
 from fbn_runtime.graphs.half import to_half

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from fbn_runtime import FbnError
-from fbn_runtime.detection.datasets import has_boxes, held_out_split, read_scenes
+from fbn_runtime.data.datasets import has_boxes, held_out_split, read_scenes
+from fbn_runtime.data.scenes import Box, Label, Scene
+from fbn_runtime.data.yolo import boxes_for
 from fbn_runtime.detection.objects import Found
-from fbn_runtime.detection.scenes import Box, Label, Scene
-from fbn_runtime.detection.scoring import average_precision
-from fbn_runtime.detection.yolo import boxes_for
+from fbn_runtime.evaluation.average_precision import average_precision
 from tests.bundles import save_photos
 from tests.detection.scenes import BASE, SIZE, save_coco, save_yolo, scenes
 

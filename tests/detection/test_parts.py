@@ -8,15 +8,15 @@ from torchvision.ops import box_iou, roi_align
 
 from fbn_benchmarks.detection.protocol import VOC, Protocol
 from fbn_runtime import Boxed, FbnError, Prediction, Recognizer
-from fbn_runtime.detection.datasets import read_scenes
+from fbn_runtime.data.datasets import read_scenes
+from fbn_runtime.data.images import read_area
+from fbn_runtime.data.scenes import WHOLE
 from fbn_runtime.detection.objects import Found, distinct
 from fbn_runtime.detection.regions import overlaps
-from fbn_runtime.detection.scenes import WHOLE
 from fbn_runtime.gallery.photos import box_of, cut_out
-from fbn_runtime.images import read_area
+from fbn_runtime.gallery.shots import sheet
 from fbn_runtime.live.events import Census
 from fbn_runtime.packs import import_packs, write_pack
-from fbn_runtime.shots import sheet
 from fbn_training.detection.pooling import pool
 from fbn_training.detection.windows import Windows
 from tests.bundles import encoded, make_bundle, photo

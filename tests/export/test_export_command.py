@@ -14,9 +14,9 @@ from fbn_export.parity import largest_error
 from fbn_runtime import Recognizer
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.bundle import Bundle
-from fbn_runtime.engines import cached_engine
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gpu import library
+from fbn_runtime.gpu.engines import cached_engine
 from fbn_runtime.graphs.bank import has_banks
 from fbn_training.checkpoint import Checkpoint
 from tests.banks import needs

@@ -15,8 +15,8 @@ from fbn_export.int8.rounding import round_filters
 from fbn_export.int8.search import Quantiser, quantise
 from fbn_export.samples import Sample, draw_sample, generated_images
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
+from fbn_runtime.data.folders import class_folders
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders
 from fbn_runtime.preprocessing import Preprocessing
 
 PIXELS = generated_images(32, 16)

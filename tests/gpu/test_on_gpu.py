@@ -15,10 +15,10 @@ import pytest
 import torch
 
 from fbn_benchmarks.drawn_fish import KINDS, draw_folders
-from fbn_runtime import engines
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.backends.tensorrt import open_tensorrt
 from fbn_runtime.bundle import Bundle
+from fbn_runtime.gpu import engines
 from fbn_runtime.gpu.builder import build_plan
 from fbn_runtime.gpu.runner import Runner
 from fbn_runtime.graphs.bank import bind_plugin

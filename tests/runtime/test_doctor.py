@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from fbn_runtime.checkup import check_install
 from fbn_runtime.cli import COMMANDS
+from fbn_runtime.cli.checkup import check_install
 from fbn_runtime.console import EXTRAS
 from fbn_runtime.remedies import Machine
 from tests.bundles import BASE

@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from fbn_runtime import engines
 from fbn_runtime.errors import FbnError
-from fbn_runtime.gpu import device, library
+from fbn_runtime.gpu import device, engines, library
 from tests import shim
 from tests.banks import bundle_of, by_reference, layer_and_input, needs, relative_error
 
@@ -123,7 +122,8 @@ def test_a_device_builds_without_torch_or_onnx_runtime(tmp_path):
     code = """if True:
         import sys
         sys.modules.update(torch=None, onnxruntime=None)
-        from fbn_runtime import bundle, engines
+        from fbn_runtime import bundle
+        from fbn_runtime.gpu import engines
         print(engines.build_engine(bundle.Bundle.load(sys.argv[1]), lowering="plugin").plugin_layers)"""
     assert python(code, tmp_path / "model.fbn") == "3\n"
 
@@ -182,7 +182,8 @@ def test_importing_rtx_first_never_aborts(tmp_path):
     bundle_of().save(tmp_path / "model.fbn")
     code = """if True:
         import sys, tensorrt_rtx
-        from fbn_runtime import bundle, engines, errors
+        from fbn_runtime import bundle, errors
+        from fbn_runtime.gpu import engines
         try:
             print(engines.build_engine(bundle.Bundle.load(sys.argv[1]), lowering="plugin").lowering)
         except errors.FbnError as error:

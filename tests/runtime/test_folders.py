@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from fbn_runtime.data.folders import class_folders, find_images
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders, find_images
 
 
 def touch(root, *names):

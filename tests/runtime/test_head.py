@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from fbn_runtime.evaluation import calibration_error
-from fbn_runtime.fitting import calibrate
-from fbn_runtime.head import Head
-from fbn_runtime.prototypes import Prototype, Table
+from fbn_runtime.evaluation.accuracy import calibration_error
+from fbn_runtime.head.classifier import Head
+from fbn_runtime.head.fitting import calibrate
+from fbn_runtime.head.prototypes import Prototype, Table
+from fbn_runtime.head.whitening import Whitening, unit
 from fbn_runtime.views import embed_views
-from fbn_runtime.whitening import Whitening, unit
 
 WIDTH = 64
 

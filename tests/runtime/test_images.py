@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
+from fbn_runtime.data.images import Crop, read_image
 from fbn_runtime.errors import ImageError
-from fbn_runtime.images import Crop, read_image
 from fbn_runtime.preprocessing import Preprocessing, is_blank
 from tests.bundles import encoded
 

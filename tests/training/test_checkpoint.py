@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fbn_export.bundling import make_bundle
 from fbn_runtime.errors import FbnError
-from fbn_runtime.head import Head
+from fbn_runtime.head.classifier import Head
 from fbn_training import tensor_file
 from fbn_training.checkpoint import Checkpoint
 

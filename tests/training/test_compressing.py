@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from fbn_runtime.base import BaseStatistics
-from fbn_runtime.fitting import calibrate
-from fbn_runtime.head import Head
-from fbn_runtime.prototypes import Prototype
-from fbn_runtime.whitening import POWER, Whitening, unit
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.classifier import Head
+from fbn_runtime.head.fitting import calibrate
+from fbn_runtime.head.prototypes import Prototype
+from fbn_runtime.head.whitening import POWER, Whitening, unit
 from fbn_training import fusion
 from fbn_training.carrying import carry, old_to_new
 from fbn_training.compressing import Compressor, Session

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from fbn_benchmarks.drawn_fish import draw_folders
 from fbn_runtime.console import quietly
-from fbn_runtime.folders import class_folders
+from fbn_runtime.data.folders import class_folders
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training import augment
 from fbn_training.checkpoint import Checkpoint

@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 
 from fbn_benchmarks.drawn_fish import draw_folders
+from fbn_runtime.data.folders import class_folders
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training import losses
 from fbn_training.checkpoint import Checkpoint

@@ -12,9 +12,9 @@ from click.testing import CliRunner
 from fbn_benchmarks.drawn_fish import draw_folders
 from fbn_export.bundling import make_bundle
 from fbn_runtime import Recognizer
-from fbn_runtime.fitting import fit_base
-from fbn_runtime.folders import class_folders
+from fbn_runtime.data.folders import class_folders
 from fbn_runtime.gallery import Gallery, photos
+from fbn_runtime.head.fitting import fit_base
 from fbn_training import shots
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.cli import main

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from fbn_runtime.base import BaseStatistics
-from fbn_runtime.calibration import Calibration
-from fbn_runtime.whitening import Whitening
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.calibration import Calibration
+from fbn_runtime.head.whitening import Whitening
 
 SHRINKAGE = 0.3  # the ridge, as a share of the inputs' total variance
 

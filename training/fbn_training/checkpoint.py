@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fbn_runtime.base import BaseStatistics
 from fbn_runtime.errors import FbnError
-from fbn_runtime.head import Head
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.classifier import Head
 from fbn_training.embedder import Embedder
 from fbn_training.networks import Architecture
 from fbn_training.pixels import Pixels

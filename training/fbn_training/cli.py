@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from fbn_runtime.console import Command, count, progress_bar, quietly
-from fbn_runtime.detection.datasets import has_boxes
+from fbn_runtime.data.datasets import has_boxes
 from fbn_runtime.errors import FbnError
 from fbn_runtime.preprocessing import MAX_SIZE
 from fbn_training.recipe import (

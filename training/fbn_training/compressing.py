@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fbn_runtime.base import BaseStatistics
-from fbn_runtime.prototypes import Prototype
-from fbn_runtime.whitening import Whitening
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.prototypes import Prototype
+from fbn_runtime.head.whitening import Whitening
 from fbn_training import augment
 from fbn_training.embedder import Embedder
 from fbn_training.fusion import Fusion

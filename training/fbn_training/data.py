@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fbn_runtime.base import BaseStatistics
 from fbn_runtime.console import Progress, quietly
-from fbn_runtime.fitting import TRAINED, fit_base
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.fitting import TRAINED, fit_base
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_runtime.views import Embed
 from fbn_training.pixels import Pixels

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from fbn_plugins.files import atomic_write, cache_dir
 from fbn_runtime.console import Progress
+from fbn_runtime.head.whitening import Whitening, unit
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_runtime.whitening import Whitening, unit
 from fbn_training import augment
 from fbn_training.data import Photos
 from fbn_training.footage import read_footage

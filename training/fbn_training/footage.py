@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from fbn_runtime.console import Progress
+from fbn_runtime.data.folders import SUFFIXES, find_images
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import SUFFIXES, find_images
 from fbn_runtime.live.frames import Feed, Frame
 from fbn_runtime.live.sources import Source, load_opencv
 from fbn_runtime.preprocessing import Preprocessing, is_blank

@@ -9,15 +9,15 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
-from fbn_runtime.base import BaseStatistics
-from fbn_runtime.detection.datasets import has_boxes
+from fbn_runtime.data.datasets import has_boxes
+from fbn_runtime.data.folders import class_folders
+from fbn_runtime.data.images import ImageSource, read_image
 from fbn_runtime.errors import FbnError, ImageError
-from fbn_runtime.folders import class_folders
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.gallery.photos import object_in
-from fbn_runtime.images import ImageSource, read_image
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.prototypes import Prototype
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_runtime.prototypes import Prototype
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fbn_runtime.prototypes import Prototype
-from fbn_runtime.whitening import Whitening
+from fbn_runtime.head.prototypes import Prototype
+from fbn_runtime.head.whitening import Whitening
 
 SCALE = 16
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.folders import class_folders, has_split
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders, has_split
 from fbn_training import resume
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.compressing import base_importance

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.folders import class_folders
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders
 from fbn_training.carrying import carry
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.compressing import Compressor, Session, base_importance

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fbn_runtime.head import Head
+from fbn_runtime.head.classifier import Head
 from fbn_training.carrying import carry
 from fbn_training.compressing import Compressor, descent
 from fbn_training.detection.checkpoint import DetectorCheckpoint

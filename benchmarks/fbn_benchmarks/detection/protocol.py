@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fbn_runtime.detection.datasets import held_out_split, read_scenes
-from fbn_runtime.detection.scenes import Scene, Scenes, labelled
+from fbn_runtime.data.datasets import held_out_split, read_scenes
+from fbn_runtime.data.scenes import Scene, Scenes, labelled
 from fbn_runtime.errors import FbnError
 
 # COCO's names for the classes of PASCAL VOC, which are the paper's new ones.

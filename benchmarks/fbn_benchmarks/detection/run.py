@@ -10,11 +10,11 @@ import torch
 from fbn_benchmarks.detection.methods import METHODS, Model, learn
 from fbn_benchmarks.detection.protocol import Protocol
 from fbn_runtime.console import Progress
+from fbn_runtime.data.scenes import Scene
 from fbn_runtime.detection.objects import Found, find_objects
 from fbn_runtime.detection.regions import Regions
-from fbn_runtime.detection.scenes import Scene
-from fbn_runtime.detection.scoring import Precision, average_precision
-from fbn_runtime.head import Head
+from fbn_runtime.evaluation.average_precision import Precision, average_precision
+from fbn_runtime.head.classifier import Head
 from fbn_training.detection.checkpoint import DetectorCheckpoint
 from fbn_training.detection.compressing import Session
 from fbn_training.detection.network import Detector

@@ -11,9 +11,9 @@ from PIL import Image
 
 from fbn_benchmarks.fscil.pickles import read_cifar_pickles
 from fbn_benchmarks.fscil.protocol import listed_lines, session_lists
+from fbn_runtime.data.folders import class_folders
+from fbn_runtime.data.images import read_image
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders
-from fbn_runtime.images import read_image
 
 CIFAR_RECORD = np.dtype([("coarse", "u1"), ("fine", "u1"), ("planes", "u1", (3, 32, 32))])
 

@@ -10,7 +10,7 @@ from fbn_export.bundling import make_bundle
 from fbn_runtime.backends import open_backend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Progress
-from fbn_runtime.fitting import fit_base
+from fbn_runtime.head.fitting import fit_base
 from fbn_training.recipe import Recipe
 
 

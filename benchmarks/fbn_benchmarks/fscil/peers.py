@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from fbn_runtime.whitening import unit
+from fbn_runtime.head.whitening import unit
 
 # The paper's temperature, and the tuning of the training loop that it borrows from FACT.
 SCALE, STEPS, RATE, MOMENTUM = 16, 100, 0.1, 0.9

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from fbn_runtime.data.folders import class_folders, has_split
+from fbn_runtime.data.names import class_name, natural_order
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders, has_split
-from fbn_runtime.names import class_name, natural_order
 
 Classes: TypeAlias = dict[str, list[Path]]
 

@@ -35,7 +35,7 @@ def describe(results: dict[str, Any]) -> Iterator[str]:
 def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    from fbn_runtime.plots import save
+    from fbn_runtime.evaluation.plots import save
 
     figure = Figure(figsize=(6, 3.6))
     axes = figure.subplots()

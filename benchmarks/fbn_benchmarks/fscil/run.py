@@ -15,10 +15,10 @@ from fbn_runtime import FbnError, Recognizer
 from fbn_runtime.backends import Backend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Progress, quietly
-from fbn_runtime.evaluation import calibration_error
-from fbn_runtime.head import Decision, Head
-from fbn_runtime.live_head import LiveHead
-from fbn_runtime.whitening import Whitening
+from fbn_runtime.evaluation.accuracy import calibration_error
+from fbn_runtime.gallery.head_cache import LiveHead
+from fbn_runtime.head.classifier import Decision, Head
+from fbn_runtime.head.whitening import Whitening
 
 OURS = "fbn"
 

@@ -111,7 +111,7 @@ def _plot(rows: Mapping[str, dict[str, Any]], data: str, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter
 
-    from fbn_runtime.plots import save
+    from fbn_runtime.evaluation.plots import save
 
     figure = Figure(figsize=(7, 4))
     axes = figure.subplots()

@@ -11,13 +11,13 @@ import torch
 from fbn_benchmarks.fscil.figures import Figures, by_class
 from fbn_benchmarks.fscil.protocol import Classes, Protocol
 from fbn_benchmarks.imco import methods
-from fbn_runtime.base import BaseStatistics
 from fbn_runtime.errors import FbnError
-from fbn_runtime.fitting import PRETRAINED, calibrate
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.fitting import PRETRAINED, calibrate
+from fbn_runtime.head.prototypes import Prototype
+from fbn_runtime.head.whitening import Whitening
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_runtime.prototypes import Prototype
 from fbn_runtime.views import embed_views
-from fbn_runtime.whitening import Whitening
 from fbn_training.carrying import carry
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.compressing import Session, base_session

@@ -11,7 +11,7 @@ import numpy as np
 from fbn_benchmarks.latency.peers.opencv import Network, Pipeline, read
 from fbn_benchmarks.latency.race import Contender
 from fbn_benchmarks.latency.workbench import Workbench
-from fbn_runtime.images import read_image
+from fbn_runtime.data.images import read_image
 from fbn_runtime.recognizer import Recognizer
 
 Stages = dict[str, Callable[[Any], Any]]

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fbn_benchmarks.drawn_fish import KINDS, draw_fish
+from fbn_runtime.data.folders import find_images
+from fbn_runtime.data.images import read_image
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import find_images
-from fbn_runtime.images import read_image
 from fbn_runtime.preprocessing import read_ahead
 
 SIZES = {"VGA": (640, 480), "1080p": (1920, 1080), "12-megapixel": (4000, 3000)}

@@ -83,7 +83,7 @@ def write_plot(path: Path, results: Sequence[Result]) -> None:
     """A panel for each row that ran: bars to the median, and whiskers to p99."""
     from matplotlib.figure import Figure
 
-    from fbn_runtime.plots import save
+    from fbn_runtime.evaluation.plots import save
 
     results = [result for result in results if result.timings]
     heights = [len(result.timings) + 1.5 for result in results]

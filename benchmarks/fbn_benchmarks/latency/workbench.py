@@ -18,8 +18,8 @@ from fbn_export.int8.search import CALIBRATION_IMAGES
 from fbn_export.samples import draw_sample
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.folders import class_folders
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders
 from fbn_runtime.recognizer import Recognizer
 from fbn_training.recipe import TIMM
 

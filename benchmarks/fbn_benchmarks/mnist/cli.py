@@ -25,7 +25,7 @@ def mnist(data: Path, only: tuple[str, ...], epochs: int, seed: int, validate: b
     """Train on upright digits and test on scaled, flipped and rotated ones, with filter banks and without."""
     from fbn_benchmarks.mnist.digits import Digits
     from fbn_benchmarks.mnist.run import draw, run
-    from fbn_runtime.plots import save
+    from fbn_runtime.evaluation.plots import save
 
     import_module("sklearn")  # missed now, and not after the training
     training = Digits.read(data, "train")

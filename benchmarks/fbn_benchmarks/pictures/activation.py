@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fbn_runtime.head import Head
-from fbn_runtime.whitening import unit
+from fbn_runtime.head.classifier import Head
+from fbn_runtime.head.whitening import unit
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.networks import POOLED_STAGES
 

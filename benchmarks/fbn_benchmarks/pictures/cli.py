@@ -10,8 +10,8 @@ import numpy as np
 
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Group, echo, progress_bar
+from fbn_runtime.data.folders import class_folders, has_split, require_images
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders, has_split, require_images
 from fbn_runtime.preprocessing import Preprocessing
 
 SHOWN_SIZE = 192
@@ -34,7 +34,7 @@ def tsne(model: Path, data: Path, photos: int, out: Path) -> None:
     from matplotlib.figure import Figure
 
     from fbn_benchmarks.pictures.drawing import draw_tsne
-    from fbn_runtime.plots import save
+    from fbn_runtime.evaluation.plots import save
     from fbn_training.checkpoint import Checkpoint
 
     checkpoint, classes = Checkpoint.load(model), class_folders(data, "test" if has_split(data, "test") else "train")
@@ -58,7 +58,7 @@ def tsne(model: Path, data: Path, photos: int, out: Path) -> None:
 def filters(model: Path, out: Path) -> None:
     """The first layer's strongest filters, under each of the bank's transforms."""
     from fbn_benchmarks.pictures.drawing import filter_bank
-    from fbn_runtime.plots import save
+    from fbn_runtime.evaluation.plots import save
     from fbn_training.checkpoint import Checkpoint
 
     save(filter_bank(Checkpoint.load(model).embedder), out)
@@ -74,7 +74,7 @@ def activation(images: tuple[Path, ...], model: Path, photos: int, out: Path) ->
     """Class activation maps: the places in each of IMAGES that speak for its likeliest base class."""
     from fbn_benchmarks.pictures.activation import activation_maps
     from fbn_benchmarks.pictures.drawing import overlays
-    from fbn_runtime.plots import save
+    from fbn_runtime.evaluation.plots import save
     from fbn_training.checkpoint import Checkpoint
 
     checkpoint = Checkpoint.load(model)

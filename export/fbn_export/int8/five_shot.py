@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fbn_runtime.prototypes import Prototype, Table
-from fbn_runtime.whitening import Whitening
+from fbn_runtime.head.prototypes import Prototype, Table
+from fbn_runtime.head.whitening import Whitening
 
 SHOTS = 5
 DRAWS = 50

@@ -9,7 +9,7 @@ from fbn_runtime.bundle import Bundle
 from fbn_runtime.gpu.device import open_gpu
 
 if TYPE_CHECKING:
-    from fbn_runtime.engines import Engine
+    from fbn_runtime.gpu.engines import Engine
     from fbn_runtime.gpu.frames import FrameResizer
     from fbn_runtime.gpu.runner import Runner
 
@@ -32,7 +32,7 @@ def open_tensorrt(bundle: Bundle) -> Backend:
     """The backend also has the `engine` that it runs."""
     open_gpu()  # first, since the default backend comes here at every start, on any machine
 
-    from fbn_runtime import engines
+    from fbn_runtime.gpu import engines
     from fbn_runtime.gpu.detector import TensorRTDetector
     from fbn_runtime.gpu.frames import FrameResizer
 

@@ -13,7 +13,7 @@ def doctor(device: Device) -> None:
 
     Run pip's commands in the fbn checkout. Exits 1 if this device cannot predict.
     """
-    from fbn_runtime.checkup import check_files, check_install
+    from fbn_runtime.cli.checkup import check_files, check_install
 
     failed = False
     for state, part, detail, remedy in itertools.chain(

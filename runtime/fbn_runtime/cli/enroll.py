@@ -8,14 +8,14 @@ import click
 
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, parse_region
 from fbn_runtime.console import count, echo
-from fbn_runtime.detection.datasets import has_boxes, read_scenes
-from fbn_runtime.detection.yolo import boxes_for
-from fbn_runtime.enrolment import Enrolment
+from fbn_runtime.data.datasets import has_boxes, read_scenes
+from fbn_runtime.data.folders import class_folders, require_images
+from fbn_runtime.data.images import Crop
+from fbn_runtime.data.names import class_name
+from fbn_runtime.data.yolo import boxes_for
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import class_folders, require_images
+from fbn_runtime.gallery.enrolment import Enrolment
 from fbn_runtime.gallery.photos import Boxed
-from fbn_runtime.images import Crop
-from fbn_runtime.names import class_name
 
 
 @device_command("enroll")

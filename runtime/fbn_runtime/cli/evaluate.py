@@ -12,12 +12,12 @@ import click
 
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, keep_option
 from fbn_runtime.console import count, echo, progress_bar
-from fbn_runtime.detection.datasets import has_boxes, held_out_split, read_scenes
+from fbn_runtime.data.datasets import has_boxes, held_out_split, read_scenes
+from fbn_runtime.data.folders import class_folders
+from fbn_runtime.data.images import Crop
+from fbn_runtime.data.names import natural_order
 from fbn_runtime.errors import FbnError, ImageError
-from fbn_runtime.evaluation import Evaluation
-from fbn_runtime.folders import class_folders
-from fbn_runtime.images import Crop
-from fbn_runtime.names import natural_order
+from fbn_runtime.evaluation.accuracy import Evaluation
 from fbn_runtime.pipeline import Batch
 
 
@@ -38,7 +38,7 @@ def evaluate(
         if plot or keep or crop:
             raise click.UsageError("--plot, --keep and --crop do not go with boxes: every box of every photo counts.")
         return _evaluate_boxes(device, folder, as_json)
-    plots = plot and importlib.import_module("fbn_runtime.plots")  # fails before the long part
+    plots = plot and importlib.import_module("fbn_runtime.evaluation.plots")  # fails before the long part
     classes = class_folders(folder, "test")
     recognizer = device.open_recognizer(keep, crop)
     device.note_absent_gallery()
@@ -58,7 +58,7 @@ def evaluate(
 
 
 def _evaluate_boxes(device: Device, data: Path, as_json: bool) -> None:
-    from fbn_runtime.detection.scoring import average_precision
+    from fbn_runtime.evaluation.average_precision import average_precision
 
     scenes = read_scenes(data, held_out_split(data) or "train").scenes
     recognizer = device.open_recognizer(keep=1)

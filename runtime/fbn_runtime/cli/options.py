@@ -11,10 +11,10 @@ import click
 from fbn_runtime.backends import BACKENDS
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Command, echo, progress_bar
+from fbn_runtime.data.images import Crop
 from fbn_runtime.detection import objects
 from fbn_runtime.gallery import Gallery
-from fbn_runtime.head import KEEP
-from fbn_runtime.images import Crop
+from fbn_runtime.head.classifier import KEEP
 from fbn_runtime.recognizer import Recognizer
 
 PATH = click.Path(path_type=Path, readable=False)

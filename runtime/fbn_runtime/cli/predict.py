@@ -12,11 +12,11 @@ import click
 
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, keep_option
 from fbn_runtime.console import count, echo, progress_bar
-from fbn_runtime.detection.drawing import save_drawing
+from fbn_runtime.data.folders import find_images, require_images
+from fbn_runtime.data.images import Crop
 from fbn_runtime.detection.objects import Found
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import find_images, require_images
-from fbn_runtime.images import Crop
+from fbn_runtime.evaluation.drawing import save_drawing
 from fbn_runtime.prediction import Prediction
 
 # A spreadsheet needs the byte-order mark to read UTF-8.

@@ -9,7 +9,7 @@ import click
 from fbn_runtime.cli.options import Device, crop_option, device_command, keep_option
 from fbn_runtime.cli.watch import cap_option, print_event, steady_option, unknowns_option, until_stopped
 from fbn_runtime.console import echo
-from fbn_runtime.images import Crop
+from fbn_runtime.data.images import Crop
 from fbn_runtime.live.frames import Feed
 from fbn_runtime.live.lookout import Lookout
 from fbn_runtime.live.sightings import Sightings

@@ -10,7 +10,7 @@ import click
 
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, keep_option
 from fbn_runtime.console import count, echo
-from fbn_runtime.images import Crop
+from fbn_runtime.data.images import Crop
 from fbn_runtime.live.events import STEADY, Event
 from fbn_runtime.live.frames import Feed
 from fbn_runtime.live.sightings import MEGABYTES, Sightings

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fbn_runtime.data.scenes import Box
 from fbn_runtime.detection.regions import Regions, overlaps
-from fbn_runtime.detection.scenes import Box
-from fbn_runtime.head import Candidate, Head
-from fbn_runtime.prototypes import Ranking
+from fbn_runtime.head.classifier import Candidate, Head
+from fbn_runtime.head.prototypes import Ranking
 
 KEEP = 0.6  # so a box is reported from a confidence of 0.4
 OBJECTNESS_WEIGHT = 0.4  # beside the head's score

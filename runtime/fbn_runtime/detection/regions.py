@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from fbn_runtime.whitening import unit
+from fbn_runtime.head.whitening import unit
 
 PROPOSALS = 150  # that the first graph gives, for any image
 SHARPNESS = 20  # of the softmax that picks the main object

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from fbn_runtime.data.names import class_name, natural_order
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery.database import Database
 from fbn_runtime.gallery.photos import Photo
-from fbn_runtime.names import class_name, natural_order
 
 UNDO_DEPTH = 100
 REVISIONS_KEPT = 1000

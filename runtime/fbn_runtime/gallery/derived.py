@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from fbn_runtime.bundle import Bundle
-from fbn_runtime.calibration import Calibration
+from fbn_runtime.data.names import natural_order
 from fbn_runtime.gallery.classes import Gallery
-from fbn_runtime.names import natural_order
-from fbn_runtime.prototypes import Prototype
+from fbn_runtime.head.calibration import Calibration
+from fbn_runtime.head.prototypes import Prototype
 
 
 class Derived:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from PIL import Image, PngImagePlugin
 
-from fbn_runtime.detection.scenes import Box
+from fbn_runtime.data.images import Crop, ImageSource, read_image, size_of
+from fbn_runtime.data.scenes import Box
 from fbn_runtime.errors import ImageError
-from fbn_runtime.images import Crop, ImageSource, read_image, size_of
 
 LONG_SIDE = 448
 SHORT_SIDE = 256  # a panorama is squeezed to keep this much, as networks stretch it to a square anyway

@@ -8,7 +8,7 @@ from fbn_runtime.detection.regions import PROPOSALS, DetectorBackend, Regions
 from fbn_runtime.gpu.runner import Runner
 
 if TYPE_CHECKING:
-    from fbn_runtime.engines import Engine
+    from fbn_runtime.gpu.engines import Engine
 
 
 class TensorRTDetector(DetectorBackend):

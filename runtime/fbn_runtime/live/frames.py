@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fbn_runtime.data.images import Crop
 from fbn_runtime.errors import FbnError
-from fbn_runtime.images import Crop
 from fbn_runtime.live.sources import Source, load_opencv
 from fbn_runtime.preprocessing import Preprocessing, View
 

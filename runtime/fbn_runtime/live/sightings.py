@@ -19,13 +19,13 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from fbn_plugins.files import atomic_write
-from fbn_runtime.calibration import Calibration
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery.photos import encode, shrink
+from fbn_runtime.head.calibration import Calibration
+from fbn_runtime.head.prototypes import Prototype, Table
+from fbn_runtime.head.whitening import unit
 from fbn_runtime.preprocessing import is_blank
-from fbn_runtime.prototypes import Prototype, Table
 from fbn_runtime.recognizer import Recognizer
-from fbn_runtime.whitening import unit
 
 MEGABYTES = 200
 MOST_FILES = 2000  # each is compared with every newcomer

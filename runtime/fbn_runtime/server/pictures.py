@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import HTTPException, Response, UploadFile
 
+from fbn_runtime.data.images import ImageSource, read_image, size_of
 from fbn_runtime.errors import ImageError
-from fbn_runtime.images import ImageSource, read_image, size_of
 
 MOST_IMAGES = 100
 MEGAPIXELS = 64  # a few kilobytes of PNG can unpack to more memory than a board has

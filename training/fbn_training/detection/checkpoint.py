@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fbn_runtime.base import BaseStatistics
+from fbn_runtime.head.base import BaseStatistics
 from fbn_training.checkpoint import KIND, building, head_tensors, read_head
 from fbn_training.detection.network import Design, Detector
 from fbn_training.tensor_file import prefixed, read_tensors, section, write_tensors

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fbn_runtime.base import BaseStatistics
-from fbn_runtime.calibration import Calibration
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.scenes import WHOLE, Scene
 from fbn_runtime.detection.objects import OBJECTNESS_WEIGHT
 from fbn_runtime.detection.regions import overlaps
-from fbn_runtime.detection.scenes import WHOLE, Scene
-from fbn_runtime.fitting import spread
 from fbn_runtime.gallery.photos import Boxed, box_of, cut_out
-from fbn_runtime.prototypes import Prototype
-from fbn_runtime.shots import sheet
+from fbn_runtime.gallery.shots import sheet
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.calibration import Calibration
+from fbn_runtime.head.fitting import spread
+from fbn_runtime.head.prototypes import Prototype
 from fbn_training.compressing import STEPS, Tunable
 from fbn_training.detection.fitting import BACKGROUND, boxes_of, in_crowd
 from fbn_training.detection.network import Described, Detector

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fbn_runtime.base import BaseStatistics
-from fbn_runtime.calibration import SHARES, Calibration
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.scenes import Label, Scene
 from fbn_runtime.detection.objects import appraise, chance, distinct
 from fbn_runtime.detection.regions import overlaps
-from fbn_runtime.detection.scenes import Label, Scene
-from fbn_runtime.fitting import noise_of, spread
-from fbn_runtime.head import Head
-from fbn_runtime.prototypes import Prototype
-from fbn_runtime.whitening import Whitening
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.calibration import SHARES, Calibration
+from fbn_runtime.head.classifier import Head
+from fbn_runtime.head.fitting import noise_of, spread
+from fbn_runtime.head.prototypes import Prototype
+from fbn_runtime.head.whitening import Whitening
 from fbn_training.detection.network import Detector
 
 SCENES_A_CLASS, BOXES_A_CLASS = 30, 150

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from fbn_runtime.base import BaseStatistics
-from fbn_runtime.prototypes import Prototype
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.prototypes import Prototype
 from fbn_training.compressing import STEPS
 from fbn_training.detection.compressing import Session
 from fbn_training.detection.fitting import BOXES_A_CLASS

@@ -12,7 +12,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import box_iou
 
 from fbn_runtime.console import Progress, quietly
-from fbn_runtime.detection.scenes import Scene
+from fbn_runtime.data.scenes import Scene
 from fbn_runtime.errors import FbnError
 from fbn_training import augment, implanting
 from fbn_training.detection.network import Design, Detector

@@ -6,13 +6,13 @@ from pathlib import Path
 from statistics import fmean
 
 from fbn_runtime.console import Progress, quietly
-from fbn_runtime.detection.datasets import held_out_split, read_scenes
+from fbn_runtime.data.datasets import held_out_split, read_scenes
+from fbn_runtime.data.scenes import Scene, Scenes, labelled
 from fbn_runtime.detection.objects import find_objects
-from fbn_runtime.detection.scenes import Scene, Scenes, labelled
-from fbn_runtime.detection.scoring import average_precision
 from fbn_runtime.errors import FbnError
-from fbn_runtime.fitting import spread
-from fbn_runtime.head import Head
+from fbn_runtime.evaluation.average_precision import average_precision
+from fbn_runtime.head.classifier import Head
+from fbn_runtime.head.fitting import spread
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training import resume
 from fbn_training.detection.checkpoint import DetectorCheckpoint

@@ -8,20 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from fbn_runtime.base import BaseStatistics
 from fbn_runtime.console import Progress
-from fbn_runtime.detection.datasets import has_boxes, read_scenes
+from fbn_runtime.data.datasets import has_boxes, read_scenes
+from fbn_runtime.data.folders import class_folders
+from fbn_runtime.data.images import read_image
+from fbn_runtime.data.scenes import Label, Scene
+from fbn_runtime.data.yolo import boxes_for
 from fbn_runtime.detection.regions import DetectorBackend
-from fbn_runtime.detection.scenes import Label, Scene
-from fbn_runtime.detection.yolo import boxes_for
 from fbn_runtime.errors import FbnError
-from fbn_runtime.fitting import spread
-from fbn_runtime.folders import class_folders
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.gallery.photos import box_of
-from fbn_runtime.images import read_image
-from fbn_runtime.prototypes import Prototype
-from fbn_runtime.shots import main_box
+from fbn_runtime.gallery.shots import main_box
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.fitting import spread
+from fbn_runtime.head.prototypes import Prototype
 from fbn_training.carrying import carry
 from fbn_training.compressing import Compressor
 from fbn_training.detection.checkpoint import DetectorCheckpoint

@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fbn_runtime.detection.scenes import Scene
+from fbn_runtime.data.images import read_image
+from fbn_runtime.data.scenes import Scene
 from fbn_runtime.errors import FbnError, ImageError
-from fbn_runtime.images import read_image
 from fbn_runtime.preprocessing import read_ahead
 
 SIDE = 5 / 8  # of the network's input

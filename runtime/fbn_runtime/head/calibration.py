@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fbn_runtime.whitening import Whitening
+from fbn_runtime.head.whitening import Whitening
 
 # The shares of known objects that score below each of `Calibration.quantiles`.
 SHARES = np.array([0.001, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 0.99])

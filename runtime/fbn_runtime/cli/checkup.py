@@ -18,11 +18,11 @@ from fbn_runtime.backends import BACKENDS, open_backend
 from fbn_runtime.backends.onnxruntime import load_onnxruntime
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import EXTRAS, count
+from fbn_runtime.data.images import load_heif
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.gallery.derived import Derived
 from fbn_runtime.gpu import device, library
-from fbn_runtime.images import load_heif
 from fbn_runtime.live.sources import has_reader
 from fbn_runtime.remedies import Machine, extra
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from fbn_runtime.detection.scenes import Box, Label, Scene, Scenes, read_text
+from fbn_runtime.data.names import class_name
+from fbn_runtime.data.scenes import Box, Label, Scene, Scenes, read_text
 from fbn_runtime.errors import FbnError
-from fbn_runtime.names import class_name
 
 PARTS = ("images", "categories", "annotations")
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from fbn_runtime.data.names import class_name, natural_order
 from fbn_runtime.errors import FbnError
-from fbn_runtime.names import class_name, natural_order
 
 SUFFIXES = tuple(
     f".{suffix}"

@@ -6,16 +6,16 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fbn_runtime.base import BaseStatistics
-from fbn_runtime.calibration import NO_THRESHOLD, SHARES, Calibration
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.images import ImageSource
 from fbn_runtime.errors import FbnError
-from fbn_runtime.head import NONE_OF_THESE, confidence
-from fbn_runtime.images import ImageSource
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.calibration import NO_THRESHOLD, SHARES, Calibration
+from fbn_runtime.head.classifier import NONE_OF_THESE, confidence
+from fbn_runtime.head.prototypes import Prototype, Table
+from fbn_runtime.head.whitening import Whitening
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_runtime.prototypes import Prototype, Table
 from fbn_runtime.views import Embed, embed_views
-from fbn_runtime.whitening import Whitening
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
+from fbn_runtime.data.images import ImageSource, read_image
 from fbn_runtime.detection.objects import Found
-from fbn_runtime.images import ImageSource, read_image
 
 
 def draw(source: ImageSource, objects: Iterable[Found]) -> Image.Image:

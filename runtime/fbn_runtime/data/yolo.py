@@ -9,10 +9,10 @@ from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from fbn_runtime.detection.scenes import Box, Label, Scene, Scenes, labelled, read_text
+from fbn_runtime.data.folders import SUFFIXES, find_images
+from fbn_runtime.data.names import class_name
+from fbn_runtime.data.scenes import Box, Label, Scene, Scenes, labelled, read_text
 from fbn_runtime.errors import FbnError
-from fbn_runtime.folders import SUFFIXES, find_images
-from fbn_runtime.names import class_name
 
 NAME_FILES = ("classes.txt", "labels/classes.txt", "obj.names")
 UNNAMED = 10_000  # class numbers that are taken without a list of names

@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image
 
 from fbn_runtime.backends import Backend
+from fbn_runtime.data.scenes import WHOLE, Box
 from fbn_runtime.detection.regions import DetectorBackend
-from fbn_runtime.detection.scenes import WHOLE, Box
 from fbn_runtime.gallery.photos import box_of, object_in
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_runtime.views import embed_views

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fbn_runtime.whitening import dot_rows
+from fbn_runtime.head.whitening import dot_rows
 
 TOP = 5
 LENGTH_FLOOR = 0.3  # of the squared length; without it, a class of clashing shots captures every query

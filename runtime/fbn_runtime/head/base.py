@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fbn_runtime.calibration import Calibration
-from fbn_runtime.prototypes import Prototype
+from fbn_runtime.head.calibration import Calibration
+from fbn_runtime.head.prototypes import Prototype
 
 
 @dataclass(frozen=True, eq=False)

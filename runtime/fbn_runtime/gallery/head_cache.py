@@ -9,17 +9,17 @@ import numpy as np
 
 from fbn_runtime.backends import Backend
 from fbn_runtime.bundle import Bundle
-from fbn_runtime.calibration import Calibration
 from fbn_runtime.console import Progress
+from fbn_runtime.data.images import read_image
 from fbn_runtime.errors import ImageError
-from fbn_runtime.fitting import calibrate, distinct
 from fbn_runtime.gallery import Gallery, Revision
 from fbn_runtime.gallery.database import GalleryUnwritable
 from fbn_runtime.gallery.derived import Derived
-from fbn_runtime.head import Head
-from fbn_runtime.images import read_image
-from fbn_runtime.prototypes import Prototype
-from fbn_runtime.shots import embed_shot
+from fbn_runtime.gallery.shots import embed_shot
+from fbn_runtime.head.calibration import Calibration
+from fbn_runtime.head.classifier import Head
+from fbn_runtime.head.fitting import calibrate, distinct
+from fbn_runtime.head.prototypes import Prototype
 
 # Without base classes, the head is fitted to at most so many shots.
 FITTED_SHOTS = 200

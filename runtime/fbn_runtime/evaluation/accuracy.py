@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fbn_runtime.names import natural_order
+from fbn_runtime.data.names import natural_order
 from fbn_runtime.prediction import Prediction
 
 UNKNOWN = "(unknown)"

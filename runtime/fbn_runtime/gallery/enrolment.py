@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fbn_runtime.head import Candidate, Head
-from fbn_runtime.prototypes import Prototype, Table
-from fbn_runtime.whitening import unit
+from fbn_runtime.head.classifier import Candidate, Head
+from fbn_runtime.head.prototypes import Prototype, Table
+from fbn_runtime.head.whitening import unit
 
 USUAL_SHARE = 0.99  # a further shot disagrees with its class if it scores under this share of known objects
 

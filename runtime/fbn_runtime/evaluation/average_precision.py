@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
+from fbn_runtime.data.scenes import Box, Scene
 from fbn_runtime.detection.objects import Found
-from fbn_runtime.detection.scenes import Box, Scene
 
 
 class Precision(NamedTuple):

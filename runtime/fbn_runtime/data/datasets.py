@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from fbn_runtime.detection import coco, yolo
-from fbn_runtime.detection.scenes import Scenes
+from fbn_runtime.data import coco, yolo
+from fbn_runtime.data.scenes import Scenes
 from fbn_runtime.errors import FbnError
 
 Readers: TypeAlias = Iterator[Callable[[], Scenes]]

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fbn_runtime.base import BaseStatistics
-from fbn_runtime.calibration import Calibration
-from fbn_runtime.prototypes import Table
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.calibration import Calibration
+from fbn_runtime.head.prototypes import Table
 
 KEEP = 0.95
 NONE_OF_THESE = 0.99  # "none of these" scores what this share of known objects reach

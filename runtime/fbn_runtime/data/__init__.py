@@ -1,0 +1,1 @@
+"""What users have on disk: photos, class folders, and labelled boxes in each format."""

@@ -1,0 +1,1 @@
+"""How good the answers are: accuracy, average precision, and pictures of both."""
