@@ -143,7 +143,7 @@ def _expectation(network: Source, sample: Sample | None) -> tuple[np.ndarray, np
 def _fit(network: Source, embed: Embed, classes: Mapping[str, Sequence[Path]], progress: Progress) -> BaseStatistics:
     """Base statistics through the graph that will be deployed. Trained-on images must not set thresholds."""
     if network.recipe:
-        from fbn_training.data import Photos
+        from fbn_training.data.photos import Photos
 
         photos = Photos.read(classes, network.preprocessing, progress)
         return photos.fit_base(embed, network.preprocessing, network.recipe, progress)

@@ -57,7 +57,7 @@ def open_source(source: "str | Embedder", size: int | None, refit: bool) -> Sour
             raise FbnError(f"The embedder takes {source.preprocessing.size} px, not {size}. Leave out the size.")
         return _traced(type(source.backbone).__name__, source)
     if source.startswith(TIMM):
-        from fbn_training.pretrained import load_pretrained
+        from fbn_training.models.pretrained import load_pretrained
 
         return _traced(source, load_pretrained(source.removeprefix(TIMM), size))
     if is_bundle(source):

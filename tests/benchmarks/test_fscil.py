@@ -17,7 +17,7 @@ from fbn_benchmarks.fscil.run import Run
 from fbn_runtime import FbnError, Recognizer
 from fbn_runtime.backends import open_backend
 from fbn_runtime.head.whitening import unit
-from fbn_training.networks import Architecture
+from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe
 from tests.bundles import BASE, make_bundle, save_photos
 

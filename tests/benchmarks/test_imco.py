@@ -17,11 +17,11 @@ from fbn_runtime.data.folders import class_folders
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.prototypes import Prototype
 from fbn_runtime.views import embed_views
-from fbn_training import compressing
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.compressing import Session
+from fbn_training.classification.tail import Tail
+from fbn_training.compressing import session as compressing
+from fbn_training.compressing.session import Session
 from fbn_training.recipe import Recipe
-from fbn_training.tail import Tail
 from fbn_training.training import train
 from fbn_training.tuning import tune
 

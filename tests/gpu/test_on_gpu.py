@@ -24,7 +24,7 @@ from fbn_runtime.gpu.runner import Runner
 from fbn_runtime.graphs.bank import bind_plugin
 from fbn_runtime.graphs.half import to_half
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_training.op import filter_bank_conv
+from fbn_training.layers.op import filter_bank_conv
 from tests.banks import bundle_of, by_reference, exported, layer_and_input, relative_error
 
 pytestmark = pytest.mark.gpu

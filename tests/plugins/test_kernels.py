@@ -8,8 +8,8 @@ from fbn_plugins.convolution import Convolution, suits_fourier
 from fbn_plugins.launch import CudaError
 from fbn_runtime.gpu.frames import Resize
 from fbn_runtime.preprocessing import INTERPOLATIONS, REDUCING_GAP, Preprocessing
-from fbn_training import kernels, transforms
-from fbn_training.layers import FilterBankConv2d
+from fbn_training import transforms
+from fbn_training.layers import FilterBankConv2d, kernels
 from tests import shim
 from tests.banks import by_reference, layer_and_input, relative_error
 

@@ -8,12 +8,12 @@ from fbn_runtime.head.fitting import calibrate
 from fbn_runtime.head.prototypes import Prototype
 from fbn_runtime.head.whitening import POWER, Whitening, unit
 from fbn_training import fusion
-from fbn_training.carrying import carry, old_to_new
-from fbn_training.compressing import Compressor, Session
-from fbn_training.networks import Architecture
+from fbn_training.classification.tail import Tail
+from fbn_training.classification.task import SCALE, Task
+from fbn_training.compressing.carrying import carry, old_to_new
+from fbn_training.compressing.session import Compressor, Session
+from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import FUSION_RATES, Recipe
-from fbn_training.tail import Tail
-from fbn_training.task import SCALE, Task
 
 CPU = torch.device("cpu")
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 16, 16, 3), np.uint8)

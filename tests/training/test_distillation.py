@@ -11,15 +11,15 @@ from fbn_benchmarks.drawn_fish import draw_folders
 from fbn_runtime.console import quietly
 from fbn_runtime.data.folders import class_folders
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_training import augment
 from fbn_training.checkpoint import Checkpoint
+from fbn_training.classification.distillation import prepare_lessons, rendered
+from fbn_training.classification.trainer import Trainer
 from fbn_training.cli import main
-from fbn_training.data import Photos
-from fbn_training.distillation import prepare_lessons, rendered
-from fbn_training.footage import find_footage, read_footage
+from fbn_training.data import augment
+from fbn_training.data.footage import find_footage, read_footage
+from fbn_training.data.photos import Photos
+from fbn_training.distributed import ALONE
 from fbn_training.recipe import Recipe
-from fbn_training.team import ALONE
-from fbn_training.trainer import Trainer
 
 KINDS = ["barred_orange", "spotted_blue", "spotted_yellow"]
 TEACHER = "timm:test_resnet"

@@ -6,7 +6,7 @@ import torch
 from fbn_training import fusion
 from fbn_training.fusion import Fusion, damping
 from fbn_training.importance import RADIUS, accumulated, importance_of, worst_perturbation
-from fbn_training.muon import Muon
+from fbn_training.loop.muon import Muon
 
 RATE, STEEPEST = 0.1, 2.0
 # Each optimiser, and the most that one of its steps moves a weight under a steady gradient of up to STEEPEST.

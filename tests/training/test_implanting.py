@@ -4,11 +4,11 @@ import torch
 from torch.nn import functional
 
 from fbn_runtime.errors import FbnError
-from fbn_training import implanting
-from fbn_training.implanting import Episodes, implant, implanting_loss
+from fbn_training.classification.trainer import Trainer
+from fbn_training.distributed import Team
+from fbn_training.loop import implanting
+from fbn_training.loop.implanting import Episodes, implant, implanting_loss
 from fbn_training.recipe import Recipe
-from fbn_training.team import Team
-from fbn_training.trainer import Trainer
 
 LABELS = np.repeat(np.arange(4), 12)
 NOISE = np.random.default_rng(0).integers(0, 160, (48, 8, 8, 3))

@@ -8,7 +8,7 @@ from torch import nn
 from fbn_runtime.errors import FbnError
 from fbn_training import transforms
 from fbn_training.layers import BankBatchNorm2d, FilterBankConv2d, OrientationPool
-from fbn_training.op import filter_bank_conv
+from fbn_training.layers.op import filter_bank_conv
 from tests.banks import SETS, by_reference, layer_and_input, relative_error
 
 FORMS = ["filters", "features"]

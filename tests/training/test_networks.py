@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fbn_training.networks import Architecture
+from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import LAYOUTS, TRANSFORM_SETS, Recipe
 
 

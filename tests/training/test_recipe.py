@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fbn_runtime.errors import FbnError
-from fbn_training.networks import Architecture
+from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import DetectorRecipe, Recipe
 
 

@@ -14,23 +14,24 @@ from fbn_benchmarks.drawn_fish import draw_folders
 from fbn_runtime.data.folders import class_folders
 from fbn_runtime.errors import FbnError
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_training import losses
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.data import Photos
-from fbn_training.feeding import Feeder
-from fbn_training.losses import Objective, PrototypeLoss
-from fbn_training.networks import Architecture
-from fbn_training.pixels import Pixels
+from fbn_training.classification.trainer import Trainer
+from fbn_training.data.loader import Feeder
+from fbn_training.data.photos import Photos
+from fbn_training.data.pixels import Pixels
+from fbn_training.distributed import Team
+from fbn_training.loop import losses
+from fbn_training.loop.losses import Objective, PrototypeLoss
+from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe
-from fbn_training.team import Team
-from fbn_training.trainer import Trainer
 
 KINDS = ["barred_orange", "spotted_blue", "spotted_yellow"]
 
 # One epoch with fixed batch norms, whose statistics are all that processes do not share.
 EPOCH = """
 import sys, numpy, safetensors.torch, torch
-from fbn_training import precision, trainer
+from fbn_training.classification import trainer
+from fbn_training.loop import precision
 from fbn_training.recipe import Recipe
 
 def epoch(team):
@@ -46,7 +47,7 @@ def epoch(team):
     return {name: weight.detach().contiguous() for name, weight in run.embedder.named_parameters()}
 
 if __name__ == "__main__":
-    from fbn_training.team import join_team
+    from fbn_training.distributed import join_team
     with join_team() as team:
         safetensors.torch.save_file(epoch(team), f"{team.rank}.weights")
 """
@@ -114,7 +115,7 @@ def test_photos_are_never_all_in_memory(tmp_path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("share", [0, 0.25], ids=["streamed", "held"])
 def test_a_feed_gives_the_rows_asked_for(monkeypatch, device, share):
-    monkeypatch.setattr("fbn_training.feeding.GPU_SHARE", share)
+    monkeypatch.setattr("fbn_training.data.loader.GPU_SHARE", share)
     array = np.random.default_rng(0).integers(0, 256, (12, 4, 4, 3), np.uint8)
     order = torch.tensor([[5, 0], [2, 2], [1, 4]])
     batches = Feeder(Pixels.store(array, 4).subset(np.arange(6) * 2), torch.device(device)).batches(order)

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from fbn_runtime.errors import FbnError
-from fbn_training import augment
-from fbn_training.data import Photos
-from fbn_training.losses import Objective, PrototypeLoss
-from fbn_training.muon import Muon, orthogonalised
-from fbn_training.networks import Architecture
-from fbn_training.pixels import Pixels
+from fbn_training.classification.trainer import Trainer
+from fbn_training.data import augment
+from fbn_training.data.photos import Photos
+from fbn_training.data.pixels import Pixels
+from fbn_training.loop.losses import Objective, PrototypeLoss
+from fbn_training.loop.muon import Muon, orthogonalised
+from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe
-from fbn_training.trainer import Trainer
 
 TINY = Architecture.of(Recipe(width=4))
 

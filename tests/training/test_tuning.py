@@ -15,10 +15,10 @@ from fbn_runtime import Recognizer
 from fbn_runtime.data.folders import class_folders
 from fbn_runtime.gallery import Gallery, photos
 from fbn_runtime.head.fitting import fit_base
-from fbn_training import shots
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.cli import main
-from fbn_training.shots import read_shots
+from fbn_training.compressing import shots
+from fbn_training.compressing.shots import read_shots
 
 BASE = ["barred_orange", "spotted_blue", "spotted_yellow", "striped_red"]
 NEW = ["new_fish", "spotted_red"]

@@ -13,9 +13,9 @@ from torch import Tensor
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.classifier import Head
+from fbn_training.data.pixels import Pixels
 from fbn_training.embedder import Embedder
-from fbn_training.networks import Architecture
-from fbn_training.pixels import Pixels
+from fbn_training.models.resnet import Architecture
 from fbn_training.tensor_file import prefixed, read_record, read_tensors, section, write_tensors
 
 KIND = "checkpoint"

@@ -138,8 +138,8 @@ def _train(
 
     import torch
 
-    from fbn_training.resume import EarlierRun
-    from fbn_training.team import join_team
+    from fbn_training.distributed import join_team
+    from fbn_training.loop.resume import EarlierRun
 
     earlier = EarlierRun.find(out) if resume else None
     recipe = replace(recipe or (earlier.recipe if earlier and type(earlier.recipe) is kind else kind()), **settings)

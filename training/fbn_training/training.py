@@ -10,15 +10,15 @@ import numpy as np
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.folders import class_folders, has_split
 from fbn_runtime.errors import FbnError
-from fbn_training import resume
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.compressing import base_importance
-from fbn_training.data import Photos
-from fbn_training.footage import find_footage
-from fbn_training.networks import Architecture
+from fbn_training.classification.trainer import Trainer
+from fbn_training.compressing.session import base_importance
+from fbn_training.data.footage import find_footage
+from fbn_training.data.photos import Photos
+from fbn_training.distributed import ALONE, Team
+from fbn_training.loop import resume
+from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe
-from fbn_training.team import ALONE, Team
-from fbn_training.trainer import Trainer
 
 SAMPLE_BYTES, SAMPLE_COUNTS = 4 << 20, (64, 512)
 
@@ -74,7 +74,7 @@ def train(
         run = resume.describe(recipe, photos, footage)
         lessons = None
         if recipe.teacher:
-            from fbn_training.distillation import prepare_lessons  # timm takes seconds to import
+            from fbn_training.classification.distillation import prepare_lessons  # timm takes seconds to import
 
             lessons = prepare_lessons(recipe, trained, footage, team, progress)
         trainer = Trainer(recipe, trained.pixels, trained.labels, team.device, team, lessons)

@@ -13,14 +13,14 @@ from torch import Tensor
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.folders import class_folders
 from fbn_runtime.errors import FbnError
-from fbn_training.carrying import carry
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.compressing import Compressor, Session, base_importance
-from fbn_training.data import Photos
+from fbn_training.classification.tail import Tail
+from fbn_training.compressing.carrying import carry
+from fbn_training.compressing.session import Compressor, Session, base_importance
+from fbn_training.compressing.shots import read_shots
+from fbn_training.data.photos import Photos
+from fbn_training.distributed import ALONE
 from fbn_training.recipe import DEFAULT_FUSION, FUSION_RATES, Recipe
-from fbn_training.shots import read_shots
-from fbn_training.tail import Tail
-from fbn_training.team import ALONE
 
 log = logging.getLogger("fbn")
 

@@ -47,7 +47,7 @@ def detection(
     from fbn_benchmarks.timed_training import timed_training
     from fbn_training.detection.checkpoint import DetectorCheckpoint
     from fbn_training.detection.training import train_detector
-    from fbn_training.team import ALONE
+    from fbn_training.distributed import ALONE
 
     if rate and not validate:
         raise click.UsageError("--rate needs --validate: rates are not chosen on test photos.")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torch import nn
 
 from fbn_runtime.head.classifier import Head
-from fbn_training.carrying import carry
-from fbn_training.compressing import Compressor, descent
+from fbn_training.compressing.carrying import carry
+from fbn_training.compressing.session import Compressor, descent
 from fbn_training.detection.checkpoint import DetectorCheckpoint
 from fbn_training.detection.compressing import Session
 from fbn_training.detection.rows import enrolled, with_rows

@@ -79,7 +79,7 @@ def _measure(
     from fbn_benchmarks.costs import costs
     from fbn_benchmarks.fscil.models import open_model, train_base
     from fbn_benchmarks.fscil.run import Run
-    from fbn_training.networks import Architecture
+    from fbn_training.models.resnet import Architecture
 
     training = train_base(protocol, recipe, checkpoint, progress_bar)
     bundle, kept = open_model(checkpoint), checkpoint.with_suffix(".json")

@@ -6,9 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fbn_training.compressing import Compressor, Session, descent
+from fbn_training.classification.task import Task
+from fbn_training.compressing.session import Compressor, Session, descent
 from fbn_training.recipe import FUSION_RATES
-from fbn_training.task import Task
 
 FUSIONS = {"+ fusion": "plain", "+ importance": "importance", "+ error guidance": "guided"}
 # Each method's best on validation, among the rates whose carried statistics stay within a point of recomputed ones.

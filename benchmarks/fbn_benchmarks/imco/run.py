@@ -16,14 +16,14 @@ from fbn_benchmarks.fscil.protocol import Classes, Protocol
 from fbn_benchmarks.imco.trial import Labelled, Trial, read_photos
 from fbn_benchmarks.results import write_json
 from fbn_runtime.console import Progress
-from fbn_training import resume
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.data import Photos
-from fbn_training.implanting import first_episodic_epoch
-from fbn_training.networks import Architecture
+from fbn_training.classification.trainer import Trainer
+from fbn_training.data.photos import Photos
+from fbn_training.distributed import ALONE
+from fbn_training.loop import resume
+from fbn_training.loop.implanting import first_episodic_epoch
+from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe
-from fbn_training.team import ALONE
-from fbn_training.trainer import Trainer
 
 BASELINE, IMPLANTING = "baseline", "Implanting"
 

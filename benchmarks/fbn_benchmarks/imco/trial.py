@@ -18,11 +18,11 @@ from fbn_runtime.head.prototypes import Prototype
 from fbn_runtime.head.whitening import Whitening
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_runtime.views import embed_views
-from fbn_training.carrying import carry
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.compressing import Session, base_session
+from fbn_training.classification.tail import BATCH, Activations, Tail
+from fbn_training.compressing.carrying import carry
+from fbn_training.compressing.session import Session, base_session
 from fbn_training.recipe import Recipe
-from fbn_training.tail import BATCH, Activations, Tail
 
 PLAIN, OURS = "mean prototypes", "fbn"
 Heads: TypeAlias = dict[str, BaseStatistics]

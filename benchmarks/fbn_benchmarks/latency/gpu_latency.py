@@ -66,7 +66,7 @@ def _tensorrt_loop(bench: Workbench) -> Network:
 def _eager_torch(bench: Workbench) -> Network:
     import torch
 
-    from fbn_training.pretrained import load_pretrained
+    from fbn_training.models.pretrained import load_pretrained
 
     name = bench.timm_name
     if not torch.cuda.is_available():

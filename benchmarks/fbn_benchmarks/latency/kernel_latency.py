@@ -10,7 +10,7 @@ from torch import Tensor
 from fbn_benchmarks.latency.race import Contender, NotRun, Race
 from fbn_plugins.bank import Bank
 from fbn_plugins.convolution import Convolution
-from fbn_training import kernels
+from fbn_training.layers import kernels
 
 
 def race(bank: Bank, width: int, side: int, batch: int, layers: int) -> Race:

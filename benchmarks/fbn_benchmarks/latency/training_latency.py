@@ -41,7 +41,7 @@ def step_race(recipe: Recipe, batch: int, device_name: str) -> Race:
     import torch
 
     from fbn_benchmarks.latency.peers.training_loop import EagerLoop
-    from fbn_training.networks import Architecture
+    from fbn_training.models.resnet import Architecture
 
     device = _device(device_name)
     pixels, labels = (torch.tensor(array, device=device) for array in _photos(batch, recipe.size))
@@ -65,7 +65,7 @@ def step_race(recipe: Recipe, batch: int, device_name: str) -> Race:
 def epoch_race(recipe: Recipe, photos: int, device_name: str) -> Race:
     """The same network, losses and precision, from images that are already decoded in memory."""
     from fbn_benchmarks.latency.peers.training_loop import EagerLoop, pillow_loader
-    from fbn_training.trainer import Trainer
+    from fbn_training.classification.trainer import Trainer
 
     device = _device(device_name)
     pixels, labels = _photos(photos, recipe.size)

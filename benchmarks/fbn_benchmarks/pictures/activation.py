@@ -10,7 +10,7 @@ from torch.nn import functional
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.whitening import unit
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.networks import POOLED_STAGES
+from fbn_training.models.resnet import POOLED_STAGES
 
 
 def activation_maps(checkpoint: Checkpoint, pixels: np.ndarray) -> tuple[list[str], np.ndarray]:

@@ -17,10 +17,10 @@ from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.fitting import spread
 from fbn_runtime.head.prototypes import Prototype
-from fbn_training.compressing import STEPS, Tunable
+from fbn_training.classification.task import Outcome, Whitener
+from fbn_training.compressing.session import STEPS, Tunable
 from fbn_training.detection.fitting import BACKGROUND, boxes_of, in_crowd
 from fbn_training.detection.network import Described, Detector
-from fbn_training.task import Outcome, Whitener
 
 FOREGROUND = 0.5  # the IoU from which a region is its object
 OTHERS_A_VIEW, A_STEP = 64, 384  # regions that are none of the session's objects

@@ -19,7 +19,7 @@ from fbn_runtime.detection.regions import PROPOSALS, Regions
 from fbn_runtime.gallery.shots import OBJECT_SIDES
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.detection.pooling import pool
-from fbn_training.pretrained import create_model
+from fbn_training.models.pretrained import create_model
 from fbn_training.recipe import BACKBONES
 
 STRIDES = (8, 16, 32)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.prototypes import Prototype
-from fbn_training.compressing import STEPS
+from fbn_training.compressing.session import STEPS
 from fbn_training.detection.compressing import Session
 from fbn_training.detection.fitting import BOXES_A_CLASS
 

@@ -14,16 +14,17 @@ from torchvision.ops import box_iou
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.scenes import Scene
 from fbn_runtime.errors import FbnError
-from fbn_training import augment, implanting
+from fbn_training.data import augment
 from fbn_training.detection.network import Design, Detector
 from fbn_training.detection.windows import Window, Windows
-from fbn_training.losses import PrototypeLoss
-from fbn_training.muon import Muon
-from fbn_training.optimisers import Optimisers
-from fbn_training.precision import fast_dtype, mixed_precision
+from fbn_training.distributed import ALONE, Team
+from fbn_training.loop import implanting
+from fbn_training.loop.losses import PrototypeLoss
+from fbn_training.loop.muon import Muon
+from fbn_training.loop.optimisers import Optimisers
+from fbn_training.loop.precision import fast_dtype, mixed_precision
+from fbn_training.loop.resume import Resumable
 from fbn_training.recipe import DetectorRecipe
-from fbn_training.resume import Resumable
-from fbn_training.team import ALONE, Team
 
 PROJECTION, SCALE = 128, 16
 ADAM_RATIO, BACKBONE_RATIO = 0.15, 0.04  # of the learning rate

@@ -14,13 +14,13 @@ from fbn_runtime.evaluation.average_precision import average_precision
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.fitting import spread
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_training import resume
 from fbn_training.detection.checkpoint import DetectorCheckpoint
 from fbn_training.detection.compressing import base_importance
 from fbn_training.detection.fitting import fit_head
 from fbn_training.detection.trainer import DetectorTrainer
+from fbn_training.distributed import ALONE, Team
+from fbn_training.loop import resume
 from fbn_training.recipe import DetectorRecipe
-from fbn_training.team import ALONE, Team
 from fbn_training.tensor_file import digest
 from fbn_training.training import Accuracy
 

@@ -22,16 +22,16 @@ from fbn_runtime.gallery.shots import main_box
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.fitting import spread
 from fbn_runtime.head.prototypes import Prototype
-from fbn_training.carrying import carry
-from fbn_training.compressing import Compressor
+from fbn_training.compressing.carrying import carry
+from fbn_training.compressing.session import Compressor
+from fbn_training.compressing.shots import known_classes, stored_copy
 from fbn_training.detection.checkpoint import DetectorCheckpoint
 from fbn_training.detection.compressing import Session
 from fbn_training.detection.network import Detector
 from fbn_training.detection.rows import with_rows
 from fbn_training.detection.training import Labelled
+from fbn_training.distributed import ALONE
 from fbn_training.recipe import DETECTOR_RATE
-from fbn_training.shots import known_classes, stored_copy
-from fbn_training.team import ALONE
 from fbn_training.tuning import Tuned, check_tuning, drift, with_session
 
 T = TypeVar("T")

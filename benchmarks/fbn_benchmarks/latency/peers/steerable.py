@@ -7,7 +7,7 @@ from e2cnn import nn as e2
 from torch import Tensor, nn
 
 from fbn_training.embedder import Embedder
-from fbn_training.networks import DEVIATION, MEAN, Architecture, ResNet
+from fbn_training.models.resnet import DEVIATION, MEAN, Architecture, ResNet
 
 
 class Steerable(Architecture):

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from fbn_plugins.bank import Bank, Piece
 from fbn_plugins.mixing import expansion
-from fbn_training import kernels
+from fbn_training.layers import kernels
 
 CHANNELS_LAST = torch.channels_last
 

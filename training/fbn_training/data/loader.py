@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fbn_training.pixels import Pixels
+from fbn_training.data.pixels import Pixels
 
 GPU_SHARE = 0.25  # of its memory, the most that one array may take
 

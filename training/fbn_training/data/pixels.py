@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fbn_plugins.files import cache_dir
-from fbn_training.team import ALONE, Team
+from fbn_training.distributed import ALONE, Team
 
 CHUNK_BYTES = 16 << 20
 

@@ -12,14 +12,14 @@ from torch import Tensor
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.prototypes import Prototype
 from fbn_runtime.head.whitening import Whitening
-from fbn_training import augment
+from fbn_training.classification.tail import BATCH, Activations, Tail
+from fbn_training.classification.task import Outcome, Task
+from fbn_training.data import augment
 from fbn_training.embedder import Embedder
 from fbn_training.fusion import Fusion
 from fbn_training.importance import accumulated, importance_of
-from fbn_training.muon import Muon
+from fbn_training.loop.muon import Muon
 from fbn_training.recipe import Recipe
-from fbn_training.tail import BATCH, Activations, Tail
-from fbn_training.task import Outcome, Task
 
 T = TypeVar("T")
 

@@ -12,19 +12,19 @@ from torch.optim.swa_utils import update_bn
 
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.errors import FbnError
-from fbn_training import augment
+from fbn_training.data import augment
+from fbn_training.data.loader import Feeder
+from fbn_training.data.pixels import Pixels
+from fbn_training.distributed import ALONE, Team
 from fbn_training.embedder import Embedder
-from fbn_training.feeding import Feeder
-from fbn_training.implanting import Episodes, first_episodic_epoch, implanting_loss
-from fbn_training.losses import Imitation, Objective
-from fbn_training.muon import Muon
-from fbn_training.networks import Architecture
-from fbn_training.optimisers import Optimisers
-from fbn_training.pixels import Pixels
-from fbn_training.precision import fast_dtype, mixed_precision
+from fbn_training.loop.implanting import Episodes, first_episodic_epoch, implanting_loss
+from fbn_training.loop.losses import Imitation, Objective
+from fbn_training.loop.muon import Muon
+from fbn_training.loop.optimisers import Optimisers
+from fbn_training.loop.precision import fast_dtype, mixed_precision
+from fbn_training.loop.resume import Resumable
+from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe
-from fbn_training.resume import Resumable
-from fbn_training.team import ALONE, Team
 
 ADAM_RATIO = 0.15  # of the learning rate, for all that is not a filter
 NORM_BATCHES = 50

@@ -17,15 +17,15 @@ from fbn_plugins.files import atomic_write, cache_dir
 from fbn_runtime.console import Progress
 from fbn_runtime.head.whitening import Whitening, unit
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_training import augment
-from fbn_training.data import Photos
-from fbn_training.footage import read_footage
-from fbn_training.pixels import Pixels
-from fbn_training.precision import mixed_precision
-from fbn_training.pretrained import load_pretrained
+from fbn_training.classification.trainer import Lessons
+from fbn_training.data import augment
+from fbn_training.data.footage import read_footage
+from fbn_training.data.photos import Photos
+from fbn_training.data.pixels import Pixels
+from fbn_training.distributed import Team
+from fbn_training.loop.precision import mixed_precision
+from fbn_training.models.pretrained import load_pretrained
 from fbn_training.recipe import TIMM, Recipe
-from fbn_training.team import Team
-from fbn_training.trainer import Lessons
 
 BATCH = 16
 NATURAL = 3  # one view in so many keeps its colours

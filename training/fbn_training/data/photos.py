@@ -13,9 +13,9 @@ from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.fitting import TRAINED, fit_base
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_runtime.views import Embed
-from fbn_training.pixels import Pixels
+from fbn_training.data.pixels import Pixels
+from fbn_training.distributed import ALONE, Team
 from fbn_training.recipe import Recipe
-from fbn_training.team import ALONE, Team
 from fbn_training.tensor_file import digest
 
 MAX_HELD_OUT = 50  # a class; more adds little to a threshold, and is better spent on training

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from fbn_runtime.console import Progress
 from fbn_runtime.errors import FbnError
 from fbn_training import checkpoint
-from fbn_training.optimisers import Optimisers
+from fbn_training.distributed import Team
+from fbn_training.loop.optimisers import Optimisers
 from fbn_training.recipe import DetectorRecipe, Recipe, Settings
-from fbn_training.team import Team
 from fbn_training.tensor_file import prefixed, read_tensors, section, write_tensors
 
 KIND = "training snapshot"

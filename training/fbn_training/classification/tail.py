@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from fbn_training.embedder import Embedder
 from fbn_training.layers import FilterBankConv2d
-from fbn_training.networks import POOLED_STAGES, Block, ResNet
+from fbn_training.models.resnet import POOLED_STAGES, Block, ResNet
 
 TUNED_LAYERS = 2
 BATCH = 128

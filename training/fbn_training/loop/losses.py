@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fbn_training.networks import Architecture
+from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe
 
 PROJECTION = (256, 128)  # the hidden and the output width

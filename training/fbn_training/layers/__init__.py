@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from fbn_plugins.bank import DOMAIN, FORMS, OP_TYPE, Bank
 from fbn_runtime.errors import FbnError
-from fbn_training.op import filter_bank_conv
+from fbn_training.layers.op import filter_bank_conv
 from fbn_training.transforms import checked, keep_filter_size
 
 MAX_REACH = 64  # pixels; tables and folded filters grow with its square

@@ -1,0 +1,1 @@
+"""What every tuning session shares: its shots, its steps, and carrying the base statistics."""

@@ -1,0 +1,1 @@
+"""What every training run shares: the epoch loop, losses, optimisers and snapshots."""

@@ -1,0 +1,1 @@
+"""The networks that embed whole photos: our ResNets, and timm's pretrained ones."""
