@@ -20,13 +20,13 @@ from playwright.sync_api import expect
 
 from fbn_benchmarks.cli import main as bench
 from fbn_export.cli import main as export
-from fbn_runtime import Boxed, Recognizer, engines
+from fbn_runtime import Boxed, Recognizer
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.cli import main as edge
 from fbn_runtime.data.datasets import read_scenes
 from fbn_runtime.detection.regions import PROPOSALS, overlaps
-from fbn_runtime.gpu import device, library
+from fbn_runtime.gpu import device, engines, library
 from fbn_runtime.graphs.half import to_half
 from fbn_runtime.graphs.joining import join
 from fbn_training.cli import main as train
