@@ -6,7 +6,7 @@ import torch
 
 from fbn_plugins.convolution import Convolution, suits_fourier
 from fbn_plugins.launch import CudaError
-from fbn_runtime.gpu.frames import Resize
+from fbn_plugins.resizing import resize
 from fbn_runtime.preprocessing import INTERPOLATIONS, REDUCING_GAP, Preprocessing
 from fbn_training import transforms
 from fbn_training.layers import FilterBankConv2d, kernels
@@ -138,7 +138,9 @@ def test_resize_equals_preprocessing(shape, interpolation, device):
         memory.append(torch.tensor(array, device=device))
         return memory[-1].data_ptr()
 
-    for launch in Resize(preprocessing, shape)(upload(frame), upload(np.zeros((16, 16, 3), np.uint8)), upload):
+    for launch in resize(
+        upload(frame), upload(np.zeros((16, 16, 3), np.uint8)), shape, 16, preprocessing.resample, REDUCING_GAP, upload
+    ):
         submit(launch, device)
 
     # How Pillow rounds the mean of a cell depends on its version.

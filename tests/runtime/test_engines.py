@@ -3,17 +3,25 @@
 import contextlib
 import ctypes
 import dataclasses
+import itertools
 import json
+import logging
+import signal
 import subprocess
 import sys
 import zipfile
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
+from fbn_runtime.bundle import Bundle
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gpu import device, engines, library
+from fbn_runtime.preprocessing import Preprocessing
 from tests import shim
 from tests.banks import bundle_of, by_reference, layer_and_input, needs, relative_error
 
@@ -112,6 +120,46 @@ def test_an_unwritable_cache_still_gives_an_engine(tmp_path, caplog):
     assert engines.build_engine(bundle_of(), lowering="folded").plan and "cannot be kept" in caplog.text
 
 
+def test_a_failed_build_is_not_tried_at_every_start(caplog, monkeypatch):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+        g (uint8[N, 1, 1, 3] images) => (float[N, 1] embeddings) {
+            pixels = Cast<to = 1>(images)
+            embeddings = NoSuchOperator(pixels) }""")
+    probes = np.ones((1, 1, 1, 3), np.uint8), np.float32([[1]])
+    bundle = Bundle(model.SerializeToString(), Preprocessing(1), "fp32", "unbuildable", *probes)
+    for words in ("^TensorRT cannot read", "failed earlier: TensorRT cannot read.*fbn-export"):
+        with pytest.raises(FbnError, match=words):
+            engines.cached_engine(bundle)
+    assert caplog.text.count("Building") == 1
+    with pytest.raises(FbnError, match=r"^TensorRT cannot read"):  # asked for outright
+        engines.build_engine(bundle)
+    monkeypatch.setattr(engines, "BUILD", engines.BUILD + 1)  # as after an upgrade
+    with pytest.raises(FbnError, match=r"^TensorRT cannot read"):
+        engines.cached_engine(bundle)
+
+
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+@pytest.mark.parametrize("message", [1, 40], ids=["at-once", "later"])
+def test_a_signal_inside_tensorrts_logger_ends_the_build(kind, message, caplog):
+    bundle, count = bundle_of(), itertools.count(1)
+
+    def interrupt(record):
+        if record.msg.startswith("TensorRT:") and next(count) == message:
+            signal.raise_signal(kind)
+
+    caplog.set_level(logging.DEBUG, "fbn")
+    earlier = signal.signal(kind, signal.default_int_handler)
+    logging.getLogger("fbn").addFilter(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            engines.cached_engine(bundle)
+        assert signal.getsignal(kind) is signal.default_int_handler
+    finally:
+        logging.getLogger("fbn").removeFilter(interrupt)
+        signal.signal(kind, earlier)
+    assert not engines.cache_path(bundle).parent.exists()  # neither an engine, nor a failure to remember
+
+
 def test_precision_cannot_be_regained():
     with pytest.raises(FbnError, match="FP16 bundle cannot give an FP32 engine"):
         engines.build_engine(dataclasses.replace(bundle_of(), precision="fp16"), "fp32")
@@ -188,7 +236,9 @@ def test_importing_rtx_first_never_aborts(tmp_path):
             print(engines.build_engine(bundle.Bundle.load(sys.argv[1]), lowering="plugin").lowering)
         except errors.FbnError as error:
             print(error)"""
-    assert python(code, tmp_path / "model.fbn").startswith(("tensorrt_rtx was imported before", "plugin"))
+    has_its_name = (Path(find_spec("tensorrt_rtx_libs").origin).parent / "libtensorrt_rtx.so").exists()
+    expected = "plugin" if has_its_name else "tensorrt_rtx was imported before"
+    assert python(code, tmp_path / "model.fbn").startswith(expected)
 
 
 def test_bindings_that_misread_a_plugins_fields_are_refused(monkeypatch):

@@ -106,7 +106,8 @@ def _race(bank: Bank, width: int, batch: int, target: float) -> Race:
         raise NotRun(f"{error} The engine is {size:.1f} MiB, and the smallest peer's {peers_size:.1f}.") from error
 
     def contender(name: str, target: float | None = None) -> Contender:
-        return Contender(name, Runner(plans[name]).run_whole, target, memory=partial(len, plans[name]))
+        runner = Runner(plans[name])
+        return Contender(name, lambda gains: runner.run_named(gains)["means"], target, memory=partial(len, plans[name]))
 
     gains = np.random.default_rng(1).normal(size=(batch, width, 1, 1)).astype(np.float32)
     best, *rest = sorted(map(contender, ours), key=lambda each: min(timeit.repeat(partial(each.run, gains), number=50)))

@@ -13,10 +13,15 @@ MAX_BATCH = 16
 
 
 def build_plan(model: "ModelProto") -> tuple[bytes, int]:
-    """Build a graph that `fold` or `bind_plugin` has lowered. Returns the plan, and how many plugin layers it has.
+    """Build one of the graphs that `lowerings` gives. Returns the plan, and how many plugin layers it has.
 
     The graph's own types decide the precision. A dynamic batch runs from 1 to `MAX_BATCH`, and is tuned for 1.
     """
+    with library.deferred_signals() as signals:
+        return _build(model, signals)
+
+
+def _build(model: "ModelProto", signals: list[int]) -> tuple[bytes, int]:
     trt = library.tensorrt()
     expected = sum(node.domain == DOMAIN for node in model.graph.node)
     if expected:
@@ -33,11 +38,14 @@ def build_plan(model: "ModelProto") -> tuple[bytes, int]:
 
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # FP32 must mean FP32, or the probes fail
+    config.progress_monitor = _monitor(signals)
     batch, *rest = network.get_input(0).shape
     if batch < 0:
         profile = builder.create_optimization_profile()
         profile.set_shape(network.get_input(0).name, (1, *rest), (1, *rest), (MAX_BATCH, *rest))
         config.add_optimization_profile(profile)
+    if library.is_rtx():  # or its contexts may allocate as they run, which no CUDA graph can capture
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     if library.is_rtx() and _has_gpu():
         # Its default is a list of RTX cards, which leaves out data-centre GPUs and Jetsons.
         config.num_compute_capabilities = 1
@@ -46,6 +54,20 @@ def build_plan(model: "ModelProto") -> tuple[bytes, int]:
     if plan is None:
         raise library.failure("build the engine")
     return bytes(plan), expected
+
+
+def _monitor(signals: list[int]) -> Any:
+    """Ends the build at its next step once there are `signals`."""
+
+    class Monitor(library.tensorrt().IProgressMonitor):  # type: ignore[misc]
+        def phase_start(self, name: str, parent: str, steps: int) -> None: ...
+
+        def phase_finish(self, name: str) -> None: ...
+
+        def step_complete(self, name: str, step: int) -> bool:
+            return not signals
+
+    return Monitor()
 
 
 def _builder() -> Any:

@@ -6,9 +6,13 @@ import logging
 import statistics
 import time
 import zipfile
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from fbn_plugins.bank import PLUGIN_VERSION
 from fbn_plugins.files import atomic_write, cache_dir
@@ -18,13 +22,15 @@ from fbn_runtime.gpu import library
 from fbn_runtime.gpu.builder import MAX_BATCH, build_plan
 from fbn_runtime.gpu.detector import TensorRTDetector
 from fbn_runtime.gpu.device import open_gpu
-from fbn_runtime.gpu.runner import Runner
+from fbn_runtime.gpu.runner import BATCHES, Runner
 from fbn_runtime.views import Embed
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 LOWERINGS = ("auto", "plugin", "folded")
+BUILD = 2  # raise it when lowering or building changes, and cached engines and failures are dropped
+_BLOBS = ("plan", "runtime_cache")
 log = logging.getLogger("fbn")
 
 
@@ -38,6 +44,7 @@ class Engine:
     error: float | None = None  # on the bundle's probes
     seconds: float | None = None  # for one image
     not_run: str | None = None  # why the two above are missing
+    runtime_cache: bytes = field(default=b"", repr=False)  # as `Runner` takes it
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,7 @@ def build_engine(bundle: Bundle, precision: str | None = None, lowering: str = "
             f"An {bundle.precision.upper()} bundle cannot give an {str(precision).upper()} engine. "
             "Export the model again with that precision."
         )
+    _need_onnx()
     stamp = _stamp()
     if precision or bundle.precision != "fp32":
         engine = _fastest(bundle, precision or bundle.precision, lowering)
@@ -72,16 +80,30 @@ def build_engine(bundle: Bundle, precision: str | None = None, lowering: str = "
             engine = _fastest(bundle, "fp32", lowering)
             log.warning("The engine is FP32, since FP16 failed: %s", error)
     _store(cache_path(bundle), CacheEntry(engine, stamp, precision, lowering))
+    with suppress(OSError):
+        _failure_path(bundle).unlink()
     return engine
 
 
 def cached_engine(bundle: Bundle, rebuild: bool = False) -> Engine:
-    """The engine that was last built for `bundle`; a new one if that is missing, damaged, stale or unwanted."""
-    entry = _load(cache_path(bundle))
-    if entry and entry.stamp == _stamp() and not rebuild:
+    """The engine that was last built for `bundle`; a new one if that is missing, damaged, stale or unwanted.
+
+    A build that failed here is not tried again until `build_engine` is called, or the stamp changes.
+    """
+    entry, stamp, failure = _load(cache_path(bundle)), _stamp(), _failure_path(bundle)
+    if entry and entry.stamp == stamp and not rebuild:
         return entry.engine
+    with suppress(OSError, ValueError):
+        if reason := json.loads(failure.read_bytes()).get(stamp):
+            raise FbnError(f"Its build failed earlier: {reason} To try again, run fbn-export MODEL --to trt.")
+    _need_onnx()
     log.warning("Building a TensorRT engine for this model and GPU. It is done once, and can take minutes.")
-    return build_engine(bundle, entry.precision, entry.lowering) if entry else build_engine(bundle)
+    try:
+        return build_engine(bundle, entry.precision, entry.lowering) if entry else build_engine(bundle)
+    except FbnError as error:
+        with suppress(OSError), atomic_write(failure) as file:
+            file.write(json.dumps({stamp: str(error)}).encode())
+        raise
 
 
 def open_engine(bundle: Bundle) -> tuple[Engine, Runner]:
@@ -99,30 +121,20 @@ def cache_path(bundle: Bundle) -> Path:
     return cache_dir() / "engines" / f"{bundle.model_id}.zip"
 
 
+def _failure_path(bundle: Bundle) -> Path:
+    return cache_path(bundle).with_suffix(".failed")
+
+
+def _need_onnx() -> None:
+    if not find_spec("onnx"):
+        raise FbnError("Building an engine needs onnx (pip install onnx).")
+
+
 def _fastest(bundle: Bundle, precision: str, lowering: str) -> Engine:
     """The first candidate is the safest, and must work. Another replaces it only by passing the probes faster."""
-    try:
-        import onnx
+    from fbn_runtime.graphs.lowering import lowerings
 
-        from fbn_runtime.graphs.bank import bind_plugin, fold, fourier_layers, has_banks
-        from fbn_runtime.graphs.half import to_half
-        from fbn_runtime.graphs.joining import join
-    except ImportError as error:
-        raise FbnError(f"Building an engine needs onnx: {error} (pip install onnx).") from error
-
-    model = onnx.load_from_string(bundle.graph)
-    if bundle.region_graph:
-        model = join(model, onnx.load_from_string(bundle.region_graph))
-    if lowering == "plugin" and not has_banks(model):
-        raise FbnError("This model has no filter banks for the plugin to run. Leave out --lowering.")
-    if precision != bundle.precision:
-        model = to_half(model)
-    candidates = {} if lowering == "plugin" else {"folded": fold(model)}
-    if lowering != "folded" and has_banks(model):
-        candidates["plugin"] = bind_plugin(model)
-        if fourier_layers(fourier := bind_plugin(model, fourier=True)):
-            candidates["Fourier plugin"] = fourier
-    (_, safest), *others = candidates.items()
+    (_, safest), *others = lowerings(bundle, precision, lowering).items()
     engines = [_build(bundle, safest, precision)]
     if engines[0].not_run:
         return engines[0]
@@ -145,12 +157,20 @@ def _build(bundle: Bundle, model: "ModelProto", precision: str) -> Engine:
     except FbnError as error:
         return replace(engine, not_run=str(error))
     runner, difference = _checked(bundle, engine)
-    return replace(engine, error=difference, seconds=_latency(_embed(bundle, engine, runner), bundle))
+    seconds = _latency(_embed(bundle, engine, runner), bundle)
+    return replace(engine, error=difference, seconds=seconds, runtime_cache=runner.runtime_cache())
 
 
 def _checked(bundle: Bundle, engine: Engine) -> tuple[Runner, float]:
-    runner = Runner(engine.plan)
-    return runner, bundle.check(_embed(bundle, engine, runner), engine.precision)
+    """The probes go through every execution context, since an engine can be wrong at one batch size alone."""
+    runner = Runner(engine.plan, engine.runtime_cache)
+    embed, probes, errors = _embed(bundle, engine, runner), len(bundle.probe_pixels), []
+    for batch in (1,) if bundle.region_graph else BATCHES:
+        for rows in (np.arange(probes + -probes % batch) % probes).reshape(-1, batch):  # full, to check every row
+            pixels, expected = bundle.probe_pixels[rows], bundle.probe_embeddings[rows]
+            repeated = replace(bundle, probe_pixels=pixels, probe_embeddings=expected)
+            errors.append(repeated.check(embed, engine.precision))
+    return runner, max(errors)
 
 
 def _embed(bundle: Bundle, engine: Engine, runner: Runner) -> Embed:
@@ -172,14 +192,15 @@ def _stamp() -> str:
         gpu = open_gpu().name
     except FbnError:
         gpu = "no GPU"
-    return f"{library.version()}, {gpu}, plugin {PLUGIN_VERSION}, batch {MAX_BATCH}"
+    return f"{library.version()}, {gpu}, plugin {PLUGIN_VERSION}, batch {MAX_BATCH}, build {BUILD}"
 
 
 def _store(path: Path, entry: CacheEntry) -> None:
     record = asdict(entry)
     try:
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-            archive.writestr("plan", record["engine"].pop("plan"))
+            for name in _BLOBS:
+                archive.writestr(name, record["engine"].pop(name))
             archive.writestr("record.json", json.dumps(record, indent=2))
     except OSError as error:
         log.warning("The engine cannot be kept, so the next start builds it again: %s. Set FBN_CACHE.", error)
@@ -190,6 +211,7 @@ def _load(path: Path) -> CacheEntry | None:
     try:
         with zipfile.ZipFile(path) as archive:
             record = json.loads(archive.read("record.json"))
-            return CacheEntry(Engine(archive.read("plan"), **record.pop("engine")), **record)
+            blobs = {name: archive.read(name) for name in _BLOBS if name in archive.namelist()}
+            return CacheEntry(Engine(**record.pop("engine") | blobs), **record)
     except Exception:  # missing, or damaged in any of the ways that zipfile and json have errors for
         return None

@@ -4,9 +4,13 @@ import atexit
 import ctypes
 import logging
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -58,6 +62,27 @@ def logger() -> Any:
             logging.getLogger("fbn").debug("TensorRT: %s", message)
 
     return Logger()
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Hold Ctrl-C and SIGTERM until the block ends. Yields those that have come so far.
+
+    Python would raise them inside our logger or plugin, and TensorRT drops whatever its callbacks raise.
+    """
+    held: list[int] = []
+    earlier = {}
+    if threading.current_thread() is threading.main_thread():  # no other runs handlers
+        for kind in (signal.SIGINT, signal.SIGTERM):
+            if callable(signal.getsignal(kind)):
+                earlier[kind] = signal.signal(kind, lambda number, _: held.append(number))
+    try:
+        yield held
+    finally:
+        for kind, handler in earlier.items():
+            signal.signal(kind, handler)
+        for number in held:
+            signal.raise_signal(number)
 
 
 def failure(what: str) -> FbnError:

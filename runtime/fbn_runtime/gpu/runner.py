@@ -1,24 +1,21 @@
-"""Running a plan: pinned buffers, and one CUDA graph for the copy in, the network and the copy out."""
+"""Running a plan: an execution context for each batch size, with pinned buffers and a CUDA graph."""
 
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from fbn_plugins.launch import CudaError, Launch
+from fbn_plugins.launch import CudaError
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gpu import library
 from fbn_runtime.gpu.builder import MAX_BATCH
 from fbn_runtime.gpu.device import Gpu, open_gpu, pycuda
 
-# Kernels that fill the network's input, given the address of the raw data, that of the input, and `Lane.upload`.
-Prelude = Callable[[int, int, Callable[[np.ndarray], int]], list[Launch]]
-
-MAX_LANES = 8
+BATCHES = (1, 4, MAX_BATCH)  # few, since each has its own context, buffers and graph
 # While a blocking stream is being captured, any thread that uses the default stream fails, and spoils the capture.
 _NON_BLOCKING = 1
 
@@ -26,61 +23,56 @@ _NON_BLOCKING = 1
 class Lane:
     """All that one shape of input needs. A captured graph is tied to its execution context, so each has its own.
 
-    Write to `input`, call `run`, read `output`; the GPU's context must be current throughout. An engine with more
-    has them all in `inputs` and `outputs`. It lists them in no promised order, so `input` is the one not in `others`.
+    `upload` each input, then `run`; the GPU's context must be current throughout. An engine lists its tensors in no
+    promised order, so `source` is the input that is not among `others`.
     """
 
-    def __init__(self, engine: Any, shape: tuple[int, ...], prelude: Prelude | None, others: Collection[str]) -> None:
-        from fbn_plugins import driver
+    def __init__(self, engine: Any, config: Any, shape: tuple[int, ...], others: Collection[str]) -> None:
+        from fbn_plugins.driver import Graph
 
-        trt, self._cuda, self._submit = library.tensorrt(), pycuda(), driver.submit
-        options = _context_options(engine)
-        self._stream, self._context = self._cuda.Stream(_NON_BLOCKING), engine.create_execution_context(*options)
+        trt, self._cuda = library.tensorrt(), pycuda()
+        self.stream = self._cuda.Stream(_NON_BLOCKING)
+        self._context = engine.create_execution_context(config) if config else engine.create_execution_context()
         if self._context is None:
             raise library.failure("prepare the engine")
-        self._kept = options  # and device memory: all that the context only points to
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        sources = {name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT}
-        (source,) = sources.difference(others)
-        network_shape = (1, *tuple(engine.get_tensor_shape(source))[1:]) if prelude else shape
-        if not self._context.set_input_shape(source, network_shape):
-            raise library.failure(f"take an input of shape {network_shape}")
-        self.inputs: dict[str, np.ndarray] = {}
-        self.outputs: dict[str, np.ndarray] = {}
-        self._addresses: dict[str, int] = {}
+        inputs = {name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT}
+        (self.source,) = inputs.difference(others)
+        if not self._context.set_input_shape(self.source, shape):
+            raise library.failure(f"take an input of shape {shape}")
+        self._host: dict[str, np.ndarray] = {}
+        self.memory: dict[str, Any] = {}
         for name in names:
-            dimensions = shape if name == source else tuple(self._context.get_tensor_shape(name))
-            pinned = self._cuda.pagelocked_zeros(dimensions, trt.nptype(engine.get_tensor_dtype(name)))
-            (self.inputs if name in sources else self.outputs)[name] = pinned
-            self._addresses[name] = self.upload(pinned)
-            self._context.set_tensor_address(name, self._addresses[name])
-        self.input, self.output = self.inputs[source], next(iter(self.outputs.values()))
-        self._launches: list[Launch] = []
-        if prelude:
-            ready = self.upload(np.zeros(network_shape, self.input.dtype))
-            self._launches = prelude(self._addresses[source], ready, self.upload)
-            self._context.set_tensor_address(source, ready)
+            dimensions, dtype = self._context.get_tensor_shape(name), trt.nptype(engine.get_tensor_dtype(name))
+            self._host[name] = self._cuda.pagelocked_zeros(tuple(dimensions), dtype)
+            self.memory[name] = self._cuda.mem_alloc(self._host[name].nbytes)
+            self._context.set_tensor_address(name, int(self.memory[name]))
+            self.upload(name, self._host[name])
+        self._outputs = {name: self._host[name] for name in names if name not in inputs}
 
-        self._graph: driver.Graph | None = None
+        self._graph: Graph | None = None
         self.run()  # TensorRT and our kernels load lazily, which a capture would not allow
         try:
-            self._graph = driver.Graph(self._enqueue, self._stream.handle)
+            if library.is_rtx() and not self._context.is_stream_capturable(self.stream.handle):
+                raise FbnError("TensorRT-RTX cannot capture this engine.")
+            self._graph = Graph(self._enqueue, self.stream.handle)
         except (CudaError, FbnError, self._cuda.Error) as error:
             logging.getLogger("fbn").warning("Running without a CUDA graph, which is slower: %s", error)
 
-    def upload(self, array: np.ndarray) -> int:
-        """Copy an array to device memory that lasts as long as the lane, and return its address."""
-        self._kept.append(memory := self._cuda.mem_alloc(array.nbytes))
-        self._cuda.memcpy_htod_async(memory, array, self._stream)
-        self._stream.synchronize()  # and not the context, which is an error while another runner captures
-        return int(memory)
+    def upload(self, name: str, values: np.ndarray) -> None:
+        """Queue the copy of an input's first rows. The rest keep what they held."""
+        pinned = self._host[name][: len(values)]
+        pinned[...] = values
+        self._cuda.memcpy_htod_async(self.memory[name], pinned, self.stream)
 
-    def run(self) -> None:
+    def run(self) -> dict[str, np.ndarray]:
+        """The outputs, by name."""
         if self._graph:
             self._graph.replay()
         else:
             self._enqueue()
-        self._stream.synchronize()
+        self.stream.synchronize()  # and not the context, which is an error while another runner captures
+        return {name: values.copy() for name, values in self._outputs.items()}
 
     def close(self) -> None:
         if self._graph:
@@ -88,66 +80,69 @@ class Lane:
         vars(self).clear()  # buffers free themselves, and must do so while the context is current
 
     def _enqueue(self) -> None:
-        for name, pinned in self.inputs.items():
-            self._cuda.memcpy_htod_async(self._addresses[name], pinned, self._stream)
-        for launch in self._launches:
-            self._submit(launch, self._stream.handle)
-        if not self._context.execute_async_v3(self._stream.handle):
-            raise library.failure("run the engine")
-        for name, pinned in self.outputs.items():
-            self._cuda.memcpy_dtoh_async(pinned, self._addresses[name], self._stream)
+        with library.deferred_signals():
+            if not self._context.execute_async_v3(self.stream.handle):
+                raise library.failure("run the engine")
+        for name, pinned in self._outputs.items():
+            self._cuda.memcpy_dtoh_async(pinned, self.memory[name], self.stream)
 
 
 class Runner:
-    """A deserialised engine. Calls from several threads take turns."""
+    """A deserialised engine. Calls from several threads take turns.
 
-    def __init__(self, plan: bytes) -> None:
+    `runtime_cache` is what `runtime_cache()` gave for the same plan. It spares TensorRT-RTX compiling its kernels.
+    """
+
+    def __init__(self, plan: bytes, runtime_cache: bytes = b"") -> None:
         self._gpu, self._lock = open_gpu(), threading.Lock()
-        self._lanes: dict[Hashable, Lane] = {}
-        library.register_plugin()
-        with self._turn():
-            runtime = library.start(library.tensorrt().Runtime)
-            self._held = [runtime, runtime.deserialize_cuda_engine(plan)]
+        self._lanes: dict[tuple[int, ...], Lane] = {}
+        self._held: dict[str, Any] = {}  # released last first
         weakref.finalize(self, _release, self._gpu, self._lanes, self._held)
-        if self._held[-1] is None:
-            raise library.failure("load the engine")
+        library.register_plugin()
+        with self._turn(), library.deferred_signals():
+            runtime = self._held["runtime"] = library.start(library.tensorrt().Runtime)
+            engine = self._held["engine"] = runtime.deserialize_cuda_engine(plan)
+            if engine is None:
+                raise library.failure("load the engine")
+            if library.is_rtx():
+                self._held["cache"], self._held["config"] = _rtx_config(engine, runtime_cache)
 
     def run(self, inputs: np.ndarray) -> np.ndarray:
-        """Any number of inputs, in batches of 1, 4 or 16: few shapes, since each has its own buffers and graph."""
+        """Any number of inputs, in `BATCHES`."""
         outputs = []
-        with self._turn():
-            while len(inputs):
-                batch = 1 if len(inputs) < 3 else 4 if len(inputs) < 9 else MAX_BATCH
-                lane, count = self._lane((batch, *inputs.shape[1:]), None), min(batch, len(inputs))
-                lane.input[:count], inputs = inputs[:count], inputs[count:]
-                lane.run()
-                outputs.append(lane.output[:count].copy())
+        while len(inputs):
+            batch = 1 if len(inputs) < 3 else 4 if len(inputs) < 9 else MAX_BATCH
+            part, inputs = inputs[:batch], inputs[batch:]
+            (output,) = self.run_named(part, batch).values()
+            outputs.append(output[: len(part)])
         return np.concatenate(outputs)
 
-    def run_whole(self, raw: np.ndarray, prelude: Prelude | None = None) -> np.ndarray:
-        """`raw` as one batch; or the one input that `prelude` makes from it on the GPU."""
+    def run_named(self, first: np.ndarray, batch: int | None = None, **others: np.ndarray) -> dict[str, np.ndarray]:
+        """One pass, with every output by name. Name each input but the `first`, which is padded to `batch`."""
         with self._turn():
-            lane = self._lane(raw.shape, prelude)
-            lane.input[...] = raw
-            lane.run()
-            return lane.output.copy()
+            lane = self._lane((batch or len(first), *first.shape[1:]), others)
+            for name, values in {lane.source: first, **others}.items():
+                lane.upload(name, values)
+            return lane.run()
 
-    def run_named(self, first: np.ndarray, **others: np.ndarray) -> dict[str, np.ndarray]:
-        """For an engine with more inputs or outputs than one, all of fixed shapes. Name every input but one."""
+    def run_filled(self, shape: tuple[int, ...], fill: Callable[[int, Any], None]) -> np.ndarray:
+        """The output for an input that is made on the GPU. `fill` gets its address, and the stream to queue work on."""
         with self._turn():
-            lane = self._lane(first.shape, None, others)
-            lane.input[...] = first
-            for name, values in others.items():
-                lane.inputs[name][...] = values
-            lane.run()
-            return {name: values.copy() for name, values in lane.outputs.items()}
+            lane = self._lane(shape)
+            fill(int(lane.memory[lane.source]), lane.stream)
+            (output,) = lane.run().values()
+            return output
 
-    def _lane(self, shape: tuple[int, ...], prelude: Prelude | None, others: Collection[str] = ()) -> Lane:
-        lane = self._lanes.pop((shape, prelude), None) or Lane(self._held[-1], shape, prelude, others)
-        self._lanes[shape, prelude] = lane  # last is latest
-        if len(self._lanes) > MAX_LANES:
-            self._lanes.pop(next(iter(self._lanes))).close()
-        return lane
+    def runtime_cache(self) -> bytes:
+        """The kernels that TensorRT-RTX has compiled so far. TensorRT itself keeps them in the plan."""
+        with self._turn():
+            return bytes(self._held["cache"].serialize()) if "cache" in self._held else b""
+
+    def _lane(self, shape: tuple[int, ...], others: Collection[str] = ()) -> Lane:
+        if shape not in self._lanes:
+            with library.deferred_signals():
+                self._lanes[shape] = Lane(self._held["engine"], self._held.get("config"), shape, others)
+        return self._lanes[shape]
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -158,18 +153,21 @@ class Runner:
                 raise FbnError(f"The GPU failed: {error}") from error
 
 
-def _context_options(engine: Any) -> list[Any]:
-    """TensorRT-RTX by default swaps in faster kernels later, behind the back of a captured graph."""
-    if not library.is_rtx():
-        return []
+def _rtx_config(engine: Any, compiled: bytes) -> tuple[Any, Any]:
+    """A runtime cache, and the configuration that points to it."""
     config, strategies = engine.create_runtime_config(), library.tensorrt().DynamicShapesKernelSpecializationStrategy
+    # By default it swaps in faster kernels later, behind the back of a captured graph.
     config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
-    return [config]
+    cache = config.create_runtime_cache()
+    if compiled:
+        cache.deserialize(compiled)  # which leaves it empty if the driver has changed since
+    config.set_runtime_cache(cache)
+    return cache, config
 
 
-def _release(gpu: Gpu, lanes: dict[Hashable, Lane], held: list[Any]) -> None:
+def _release(gpu: Gpu, lanes: dict[tuple[int, ...], Lane], held: dict[str, Any]) -> None:
     with gpu.current():
         while lanes:
             lanes.popitem()[1].close()
         while held:
-            held.pop()  # the engine, then its runtime
+            held.popitem()
