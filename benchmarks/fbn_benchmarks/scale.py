@@ -12,10 +12,10 @@ from fbn_runtime import Recognizer
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
+from fbn_runtime.data.views import VIEWS
 from fbn_runtime.gallery.derived import Derived
 from fbn_runtime.gallery.photos import encode, shrink
 from fbn_runtime.head.whitening import unit
-from fbn_runtime.views import VIEWS
 
 
 @click.command(cls=Command, context_settings={"show_default": True})

@@ -16,10 +16,10 @@ from fbn_runtime.bundle import TOLERANCE, Bundle
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.datasets import has_boxes
 from fbn_runtime.data.folders import class_folders
+from fbn_runtime.data.views import Embed
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.fitting import fit_base
-from fbn_runtime.views import Embed
 
 if TYPE_CHECKING:
     from fbn_export.int8.search import Cost

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fbn_runtime.bundle import TOLERANCE, largest_distance
+from fbn_runtime.data.views import Embed
 from fbn_runtime.errors import FbnError
-from fbn_runtime.views import Embed
 
 PARITY_IMAGES = 16
 

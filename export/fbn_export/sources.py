@@ -10,10 +10,10 @@ import numpy as np
 from fbn_export.samples import Sample
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.bundle import Bundle
+from fbn_runtime.data.views import Embed
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_runtime.views import Embed
 from fbn_training.recipe import TIMM, Recipe
 
 if TYPE_CHECKING:

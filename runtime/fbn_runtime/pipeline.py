@@ -9,8 +9,9 @@ import numpy as np
 from PIL import Image
 
 from fbn_runtime.backends import Backend
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.folders import find_images
-from fbn_runtime.data.images import Crop, ImageSource
+from fbn_runtime.data.images import ImageSource
 from fbn_runtime.detection.regions import DetectorBackend, Regions
 from fbn_runtime.errors import ImageError
 from fbn_runtime.preprocessing import Preprocessing, View, read_ahead
@@ -54,12 +55,12 @@ def each_image(images: Images) -> Iterator[ImageSource]:
             yield source
 
 
-def embed_batches(images: Images, preprocessing: Preprocessing, crop: Crop | None, backend: Backend) -> Iterator[Batch]:
+def embed_batches(images: Images, preprocessing: Preprocessing, crop: Box | None, backend: Backend) -> Iterator[Batch]:
     embed_frame = None if crop else getattr(backend, "embed_frame", None)
 
     def read(source: ImageSource) -> View:
         if embed_frame and isinstance(source, np.ndarray) and _is_large_frame(source, preprocessing.size):
-            return View(source, Crop(0, 0, source.shape[1], source.shape[0]))  # the backend resizes it
+            return View(source, Box(0, 0, source.shape[1], source.shape[0]))  # the backend resizes it
         return preprocessing.view(source, crop)
 
     results = read_ahead(read, each_image(images))

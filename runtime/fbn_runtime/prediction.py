@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fbn_runtime.data.scenes import Box
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.detection.objects import Found
 from fbn_runtime.head.classifier import Candidate
 

@@ -13,9 +13,10 @@ import numpy as np
 from PIL import Image
 
 from fbn_runtime.console import Progress, quietly
-from fbn_runtime.data.images import Crop, ImageSource, path_of, read_area
+from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.images import ImageSource, path_of, read_area
+from fbn_runtime.data.views import VIEWS
 from fbn_runtime.errors import FbnError, ImageError
-from fbn_runtime.views import VIEWS
 
 S = TypeVar("S", bound=ImageSource)
 J = TypeVar("J")
@@ -31,7 +32,7 @@ class View(NamedTuple):
     """`pixels` as the network takes them, and the `area` of the photo that they show."""
 
     pixels: np.ndarray
-    area: Crop
+    area: Box
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,11 @@ class Preprocessing:
     def resample(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
 
-    def pixels(self, source: ImageSource, crop: Crop | None = None) -> np.ndarray:
+    def pixels(self, source: ImageSource, crop: Box | None = None) -> np.ndarray:
         """`uint8` (size, size, 3)."""
         return self.view(source, crop).pixels
 
-    def view(self, source: ImageSource, crop: Crop | None = None) -> View:
+    def view(self, source: ImageSource, crop: Box | None = None) -> View:
         image, area = read_area(source, self.size, crop)
         return View(np.asarray(image.resize((self.size, self.size), self.resample, reducing_gap=REDUCING_GAP)), area)
 

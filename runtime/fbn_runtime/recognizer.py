@@ -13,7 +13,8 @@ from PIL import Image
 from fbn_runtime.backends import Backend, open_backend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Progress, quietly
-from fbn_runtime.data.images import Crop, ImageSource, path_of
+from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.images import ImageSource, path_of
 from fbn_runtime.data.names import class_name
 from fbn_runtime.detection.objects import KEEP as DETECTOR_KEEP
 from fbn_runtime.detection.objects import find_objects, in_pixels
@@ -59,7 +60,7 @@ class Recognizer:
     ) -> None:
         if keep is not None and not 0 < keep <= 1:
             raise FbnError(f"keep is {keep}; expected a share above 0 and at most 1.")
-        self.crop, self._progress = crop and Crop(*crop), progress
+        self.crop, self._progress = crop and Box(*crop), progress
         self.bundle = model if isinstance(model, Bundle) else Bundle.load(model)
         self.keep = keep or (DETECTOR_KEEP if self.bundle.region_graph else KEEP)
         self.gallery = Gallery(gallery, self.bundle.base_classes)

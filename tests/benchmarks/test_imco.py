@@ -14,9 +14,9 @@ from fbn_benchmarks.fscil.protocol import Protocol
 from fbn_benchmarks.imco import methods
 from fbn_benchmarks.imco.trial import OURS, Trial, read_photos
 from fbn_runtime.data.folders import class_folders
+from fbn_runtime.data.views import embed_views
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.prototypes import Prototype
-from fbn_runtime.views import embed_views
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.classification.tail import Tail
 from fbn_training.compressing import session as compressing

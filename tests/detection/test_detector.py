@@ -24,8 +24,9 @@ from fbn_runtime import Boxed, Recognizer
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.cli import main as edge
+from fbn_runtime.data.boxes import box_iou
 from fbn_runtime.data.datasets import read_scenes
-from fbn_runtime.detection.regions import PROPOSALS, overlaps
+from fbn_runtime.detection.regions import PROPOSALS
 from fbn_runtime.gpu import device, engines, library
 from fbn_runtime.graphs.half import to_half
 from fbn_runtime.graphs.joining import join
@@ -89,7 +90,7 @@ def here(trained, tmp_path, monkeypatch):
 def assert_finds(objects, truth):
     for name, box in truth.items():
         surest = next(found for found in objects if found["label"] == name)
-        assert overlaps(np.array([surest["box"]]), box[None]) > 0.5
+        assert box_iou(np.array([surest["box"]]), box[None]) > 0.5
 
 
 def predict(*arguments):
@@ -240,7 +241,7 @@ def test_the_joined_graph_computes_what_the_two_do(trained, tmp_path, half):
     joined = OnnxRuntimeBackend((to_half(model) if half else model).SerializeToString())
     outputs = joined.run({"images": bundle.probe_pixels[:1], "boxes": given})
     assert np.linalg.norm(outputs["embeddings"][0] - asked.vectors[0]) < (0.03 if half else 1e-3)
-    assert overlaps(proposed.boxes[:5], outputs["proposals"]).max(1).min() > 0.9
+    assert box_iou(proposed.boxes[:5], outputs["proposals"]).max(1).min() > 0.9
     if not half:
         np.testing.assert_allclose(outputs["embeddings"][1:5], proposed.vectors[1:5], atol=1e-3)
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fbn_runtime import FbnError
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.datasets import has_boxes, held_out_split, read_scenes
-from fbn_runtime.data.scenes import Box, Label, Scene
+from fbn_runtime.data.scenes import Label, Scene
 from fbn_runtime.data.yolo import boxes_for
 from fbn_runtime.detection.objects import Found
 from fbn_runtime.evaluation.average_precision import average_precision

@@ -4,15 +4,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torchvision.ops import box_iou, roi_align
+from torchvision import ops
 
 from fbn_benchmarks.detection.protocol import VOC, Protocol
 from fbn_runtime import Boxed, FbnError, Prediction, Recognizer
+from fbn_runtime.data.boxes import WHOLE, box_iou, nms
 from fbn_runtime.data.datasets import read_scenes
 from fbn_runtime.data.images import read_area
-from fbn_runtime.data.scenes import WHOLE
-from fbn_runtime.detection.objects import Found, distinct
-from fbn_runtime.detection.regions import overlaps
+from fbn_runtime.detection.objects import Found
 from fbn_runtime.gallery.photos import box_of, cut_out
 from fbn_runtime.gallery.shots import sheet
 from fbn_runtime.live.events import Census
@@ -28,7 +27,7 @@ BOXES = torch.tensor([[3.0, 10, 100, 60], [0, 0, 160, 96], [50, 50, 53, 55], [5,
 def test_pooling_is_roi_align_in_value_and_gradient():
     """The second box fills the map, and the third is smaller than a cell."""
     maps = torch.randn(1, 5, 12, 20, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    ours, theirs = pool(maps[0].permute(1, 2, 0), BOXES, 8, 7, 2), roi_align(maps, [BOXES], 7, 1 / 8, 2)
+    ours, theirs = pool(maps[0].permute(1, 2, 0), BOXES, 8, 7, 2), ops.roi_align(maps, [BOXES], 7, 1 / 8, 2)
     torch.testing.assert_close(ours.permute(0, 3, 1, 2), theirs, atol=1e-5, rtol=0)
     torch.testing.assert_close(
         *(torch.autograd.grad(each.square().sum(), maps) for each in (ours, theirs)), atol=1e-4, rtol=1e-5
@@ -36,11 +35,11 @@ def test_pooling_is_roi_align_in_value_and_gradient():
 
 
 def test_a_box_gives_way_to_a_better_one_of_its_class_or_in_its_very_place():
-    np.testing.assert_allclose(overlaps(BOXES.numpy(), BOXES.numpy()), box_iou(BOXES, BOXES), atol=1e-6)
+    np.testing.assert_allclose(box_iou(BOXES.numpy(), BOXES.numpy()), ops.box_iou(BOXES, BOXES), atol=1e-6)
     boxes = np.array(
         [[0, 0, 10, 10], [0, 0, 10, 6], [0, 0, 6, 10], [0, 0, 10, 9], [20, 0, 30, 9], [5, 5, 5, 9], [1, 1, 3, 3]]
     )
-    assert distinct(boxes, -np.arange(7), np.array([0, 0, 1, 2, 0, 0, 0]), np.ones(7, bool)) == [0, 2, 4]
+    assert nms(boxes, -np.arange(7), np.array([0, 0, 1, 2, 0, 0, 0]), np.ones(7, bool)) == [0, 2, 4]
 
 
 def fill(pixels, box, name):

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from fbn_runtime.data.views import embed_views
 from fbn_runtime.evaluation.accuracy import calibration_error
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.fitting import calibrate
 from fbn_runtime.head.prototypes import Prototype, Table
 from fbn_runtime.head.whitening import Whitening, unit
-from fbn_runtime.views import embed_views
 
 WIDTH = 64
 

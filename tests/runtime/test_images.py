@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from fbn_runtime.data.images import Crop, read_image
+from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.images import read_image
 from fbn_runtime.errors import ImageError
 from fbn_runtime.preprocessing import Preprocessing, is_blank
 from tests.bundles import encoded
@@ -172,11 +173,11 @@ def test_more_than_the_limit_is_refused_from_the_header():
 
 @pytest.mark.parametrize("orientation", [1, 6])
 def test_a_crop_is_of_the_upright_photo_at_any_scale(orientation):
-    source, crop = oriented("JPEG", orientation), Crop(16, 0, 64, 32)
+    source, crop = oriented("JPEG", orientation), Box(16, 0, 64, 32)
     assert gap(source, PICTURE[:32, 16:], crop=crop) < 3
     assert gap(source, np.asarray(Image.fromarray(PICTURE[:32, 16:]).reduce(4)), crop=crop, at_least=8) < 6
     with pytest.raises(ImageError, match="64×48 pixels"):
-        read_image(source, crop=Crop(0, 0, 48, 64))
+        read_image(source, crop=Box(0, 0, 48, 64))
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,13 @@ import torch
 from fbn_benchmarks.fscil.figures import Figures, by_class
 from fbn_benchmarks.fscil.protocol import Classes, Protocol
 from fbn_benchmarks.imco import methods
+from fbn_runtime.data.views import embed_views
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.fitting import PRETRAINED, calibrate
 from fbn_runtime.head.prototypes import Prototype
 from fbn_runtime.head.whitening import Whitening
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_runtime.views import embed_views
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.classification.tail import BATCH, Activations, Tail
 from fbn_training.compressing.carrying import carry

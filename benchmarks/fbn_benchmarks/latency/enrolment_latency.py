@@ -10,8 +10,8 @@ from fbn_benchmarks.latency import photos
 from fbn_benchmarks.latency.processes import Command, fbn_edge, output_of, peak_memory, python
 from fbn_benchmarks.latency.race import Contender, NotRun, Race, Row
 from fbn_benchmarks.latency.workbench import Workbench
+from fbn_runtime.data.views import VIEWS
 from fbn_runtime.recognizer import Recognizer
-from fbn_runtime.views import VIEWS
 
 
 def rows(bench: Workbench) -> list[Row]:

@@ -18,8 +18,8 @@ from fbn_export.samples import Sample
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.bundle import TOLERANCE, largest_distance
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.views import Embed
 from fbn_runtime.errors import FbnError
-from fbn_runtime.views import Embed
 
 MAX_LOSS = 1.0  # points of five-shot accuracy
 MAX_ERROR = 0.8 * TOLERANCE["int8"]  # the rest is for other hardware, which rounds otherwise

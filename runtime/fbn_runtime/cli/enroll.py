@@ -8,9 +8,9 @@ import click
 
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, parse_region
 from fbn_runtime.console import count, echo
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.datasets import has_boxes, read_scenes
 from fbn_runtime.data.folders import class_folders, require_images
-from fbn_runtime.data.images import Crop
 from fbn_runtime.data.names import class_name
 from fbn_runtime.data.yolo import boxes_for
 from fbn_runtime.errors import FbnError
@@ -31,9 +31,9 @@ def enroll(
     name: str | None,
     images: tuple[Path, ...],
     more: tuple[Path, ...],
-    box: Crop | None,
+    box: Box | None,
     dry_run: bool,
-    crop: Crop | None,
+    crop: Box | None,
     as_json: bool,
 ) -> None:
     """Teach a new class from a few photos, or add photos to any class."""
@@ -48,7 +48,7 @@ def enroll(
         echo("This was a dry run: nothing was changed.", err=True)
 
 
-def _classes(paths: list[Path], name: str | None, box: Crop | None) -> dict[str, list[Path | Boxed]]:
+def _classes(paths: list[Path], name: str | None, box: Box | None) -> dict[str, list[Path | Boxed]]:
     classes: dict[str, list[Path | Boxed]] = {}
     plain = [path for path in paths if not has_boxes(path)]
     if box and (name is None or plain != paths):
@@ -65,7 +65,7 @@ def _classes(paths: list[Path], name: str | None, box: Crop | None) -> dict[str,
     return classes
 
 
-def _shots(photos: Iterable[Path], box: Crop | None) -> Iterator[Path | Boxed]:
+def _shots(photos: Iterable[Path], box: Box | None) -> Iterator[Path | Boxed]:
     for photo in photos:
         if box:
             yield Boxed(photo, box)

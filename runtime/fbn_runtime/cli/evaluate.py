@@ -12,9 +12,9 @@ import click
 
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, keep_option
 from fbn_runtime.console import count, echo, progress_bar
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.datasets import has_boxes, held_out_split, read_scenes
 from fbn_runtime.data.folders import class_folders
-from fbn_runtime.data.images import Crop
 from fbn_runtime.data.names import natural_order
 from fbn_runtime.errors import FbnError, ImageError
 from fbn_runtime.evaluation.accuracy import Evaluation
@@ -28,7 +28,7 @@ from fbn_runtime.pipeline import Batch
 @keep_option
 @crop_option
 def evaluate(
-    device: Device, folder: Path, plot: Path | None, as_json: bool, keep: float | None, crop: Crop | None
+    device: Device, folder: Path, plot: Path | None, as_json: bool, keep: float | None, crop: Box | None
 ) -> None:
     """Measure accuracy on a folder that has a sub-folder for each class, or on its test/.
 

@@ -11,7 +11,7 @@ import click
 from fbn_runtime.backends import BACKENDS
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Command, echo, progress_bar
-from fbn_runtime.data.images import Crop
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.detection import objects
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.head.classifier import KEEP
@@ -28,7 +28,7 @@ class Device:
     gallery: Path
     backend: str
 
-    def open_recognizer(self, keep: float | None = None, crop: Crop | None = None) -> Recognizer:
+    def open_recognizer(self, keep: float | None = None, crop: Box | None = None) -> Recognizer:
         return Recognizer(self.model, self.gallery, self.backend, keep=keep, crop=crop, progress=progress_bar)
 
     def note_absent_gallery(self) -> None:
@@ -71,12 +71,12 @@ def device_command(name: str) -> Callable[[Callable[..., None]], click.Command]:
     return decorate
 
 
-def parse_region(_context: click.Context, _option: click.Parameter, text: str | None) -> Crop | None:
+def parse_region(_context: click.Context, _option: click.Parameter, text: str | None) -> Box | None:
     if text is None:
         return None
     edges = [edge.strip() for edge in text.split(",")]
     if len(edges) == 4 and all(edge.isdecimal() for edge in edges):
-        crop = Crop(*map(int, edges))
+        crop = Box(*map(int, edges))
         if crop.left < crop.right and crop.top < crop.bottom:
             return crop
     raise click.BadParameter(f"{text!r} is no region; expected LEFT,TOP,RIGHT,BOTTOM in pixels, as in 0,0,1920,1020.")

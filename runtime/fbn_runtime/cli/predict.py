@@ -12,8 +12,8 @@ import click
 
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, keep_option
 from fbn_runtime.console import count, echo, progress_bar
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.folders import find_images, require_images
-from fbn_runtime.data.images import Crop
 from fbn_runtime.detection.objects import Found
 from fbn_runtime.errors import FbnError
 from fbn_runtime.evaluation.drawing import save_drawing
@@ -37,7 +37,7 @@ def predict(
     as_csv: bool,
     folder: Path | None,
     keep: float | None,
-    crop: Crop | None,
+    crop: Box | None,
 ) -> None:
     """Name what each photo shows, or find its objects. Exits 1 at the end if any could not be read."""
     if as_json and as_csv:

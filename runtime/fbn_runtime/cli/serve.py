@@ -9,7 +9,7 @@ import click
 from fbn_runtime.cli.options import Device, crop_option, device_command, keep_option
 from fbn_runtime.cli.watch import cap_option, print_event, steady_option, unknowns_option, until_stopped
 from fbn_runtime.console import echo
-from fbn_runtime.data.images import Crop
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.live.frames import Feed
 from fbn_runtime.live.lookout import Lookout
 from fbn_runtime.live.sightings import Sightings
@@ -39,7 +39,7 @@ def serve(
     unknowns: Path | None,
     unknowns_mb: float,
     keep: float | None,
-    crop: Crop | None,
+    crop: Box | None,
 ) -> None:
     """Serve a page to teach from, and a JSON API.
 

@@ -10,7 +10,7 @@ import click
 
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, keep_option
 from fbn_runtime.console import count, echo
-from fbn_runtime.data.images import Crop
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.live.events import STEADY, Event
 from fbn_runtime.live.frames import Feed
 from fbn_runtime.live.sightings import MEGABYTES, Sightings
@@ -57,7 +57,7 @@ def watch(
     unknowns: Path | None,
     unknowns_mb: float,
     keep: float | None,
-    crop: Crop | None,
+    crop: Box | None,
 ) -> None:
     """Print a line of JSON whenever what a camera or a video shows changes.
 

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.names import class_name
-from fbn_runtime.data.scenes import Box, Label, Scene, Scenes, read_text
+from fbn_runtime.data.scenes import Label, Scene, Scenes, read_text
 from fbn_runtime.errors import FbnError
 
 PARTS = ("images", "categories", "annotations")

@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.errors import ImageError
 
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
@@ -44,20 +45,11 @@ _UPRIGHT = {
 _SIDEWAYS = [_UPRIGHT[orientation] for orientation in range(5, 9)]
 
 
-class Crop(NamedTuple):
-    """A region in pixels of the upright photo. `right` and `bottom` are just outside it."""
-
-    left: int
-    top: int
-    right: int
-    bottom: int
-
-
 def path_of(source: ImageSource) -> str | None:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 
-def read_image(source: ImageSource, at_least: int | None = None, crop: Crop | None = None) -> Image.Image:
+def read_image(source: ImageSource, at_least: int | None = None, crop: Box | None = None) -> Image.Image:
     """The picture that a viewer shows, or its first frame; transparent pixels are white.
 
     With `at_least`, a JPEG is decoded at the smallest scale that leaves that many pixels on each side.
@@ -66,7 +58,7 @@ def read_image(source: ImageSource, at_least: int | None = None, crop: Crop | No
     return read_area(source, at_least, crop)[0]
 
 
-def read_area(source: ImageSource, at_least: int | None = None, crop: Crop | None = None) -> tuple[Image.Image, Crop]:
+def read_area(source: ImageSource, at_least: int | None = None, crop: Box | None = None) -> tuple[Image.Image, Box]:
     """`read_image`, and the region that it shows, in pixels of the photo at its full size."""
     with _explained():
         if isinstance(source, np.ndarray):
@@ -138,12 +130,12 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(array))
 
 
-def _develop(image: Image.Image, at_least: int | None, crop: Crop | None) -> tuple[Image.Image, Crop]:
+def _develop(image: Image.Image, at_least: int | None, crop: Box | None) -> tuple[Image.Image, Box]:
     """Decode, then make RGB, upright and cropped."""
     shrink, stored = 1.0, image.size
     if at_least and image.format in ("JPEG", "MPO"):
         side = min(crop.right - crop.left, crop.bottom - crop.top) if crop else min(image.size)
-        factor, width = max(side // at_least, 1), image.width
+        factor, width = max(int(side) // at_least, 1), image.width
         if drafted := image.draft(None, (max(width // factor, 1), max(image.height // factor, 1))):
             shrink = width / drafted[1][2]
 
@@ -157,10 +149,10 @@ def _develop(image: Image.Image, at_least: int | None, crop: Crop | None) -> tup
     image = _to_rgb(image, deep)
     if turn is not None:
         image, size = image.transpose(turn), size[::-1] if turn in _SIDEWAYS else size
-    return (_cut(image, crop, shrink), crop) if crop else (image, Crop(0, 0, *size))
+    return (_cut(image, crop, shrink), crop) if crop else (image, Box(0, 0, *size))
 
 
-def _cut(image: Image.Image, crop: Crop, shrink: float) -> Image.Image:
+def _cut(image: Image.Image, crop: Box, shrink: float) -> Image.Image:
     left, top, right, bottom = (round(edge / shrink) for edge in crop)
     if not (0 <= left < right <= image.width and 0 <= top < bottom <= image.height):
         size = f"{image.width * shrink:.0f}×{image.height * shrink:.0f}"

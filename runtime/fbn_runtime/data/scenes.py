@@ -1,43 +1,12 @@
 """Photos with labelled boxes, whichever format they came in."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.errors import FbnError
-
-
-class Box(NamedTuple):
-    """Edges, as shares of the upright photo's width and height unless something else is said."""
-
-    left: float
-    top: float
-    right: float
-    bottom: float
-
-    def clipped(self) -> "Box | None":
-        """The part that is inside the photo, if there is one."""
-        box = Box(*(min(max(edge, 0.0), 1.0) for edge in self))
-        return box if box.left < box.right and box.top < box.bottom else None
-
-    def scaled(self, width: float, height: float) -> "Box":
-        return Box(self.left * width, self.top * height, self.right * width, self.bottom * height)
-
-    def placed(self, area: Sequence[int]) -> "Box":
-        """From shares of `area`, which is a box in pixels, to pixels."""
-        left, top, right, bottom = area
-        box = self.scaled(right - left, bottom - top)
-        return Box(box.left + left, box.top + top, box.right + left, box.bottom + top)
-
-    def within(self, area: Sequence[int]) -> "Box":
-        """The inverse of `placed`."""
-        left, top, right, bottom = area
-        box = Box(self.left - left, self.top - top, self.right - left, self.bottom - top)
-        return box.scaled(1 / (right - left), 1 / (bottom - top))
-
-
-WHOLE = Box(0, 0, 1, 1)
 
 
 class Label(NamedTuple):

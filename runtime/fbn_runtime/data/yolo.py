@@ -9,9 +9,10 @@ from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.folders import SUFFIXES, find_images
 from fbn_runtime.data.names import class_name
-from fbn_runtime.data.scenes import Box, Label, Scene, Scenes, labelled, read_text
+from fbn_runtime.data.scenes import Label, Scene, Scenes, labelled, read_text
 from fbn_runtime.errors import FbnError
 
 NAME_FILES = ("classes.txt", "labels/classes.txt", "obj.names")

@@ -5,16 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fbn_runtime.data.scenes import Box
-from fbn_runtime.detection.regions import Regions, overlaps
+from fbn_runtime.data.boxes import Box, nms
+from fbn_runtime.detection.regions import Regions
 from fbn_runtime.head.classifier import Candidate, Head
 from fbn_runtime.head.prototypes import Ranking
 
 KEEP = 0.6  # so a box is reported from a confidence of 0.4
 OBJECTNESS_WEIGHT = 0.4  # beside the head's score
-SAME_CLASS, ANY_CLASS = 0.4, 0.75  # the IoU from which two boxes are one object
-NESTED = 0.8  # or, in one class, the share of the smaller that lies in the larger
-MOST = 100
 
 
 class Found(NamedTuple):
@@ -34,7 +31,7 @@ def find_objects(regions: Regions, head: Head, keep: float = KEEP) -> list[Found
     chances = chance(merit, head.calibration.threshold(1, 0.5), head.calibration.temperature(1))
     return [
         Found(top[0].label, float(chances[row]), top, Box(*regions.boxes[row].tolist()))
-        for row in distinct(regions.boxes, merit, indices[:, 0], chances >= 1 - keep)
+        for row in nms(regions.boxes, merit, indices[:, 0], chances >= 1 - keep)
         for top in [head.candidates(indices[row].tolist(), scores[row].tolist())]
     ]
 
@@ -50,21 +47,6 @@ def chance(merit: np.ndarray, even: float, temperature: float) -> np.ndarray:
     return 0.5 + 0.5 * np.tanh(temperature * (merit.astype(float) - even) / 2)
 
 
-def distinct(boxes: np.ndarray, merit: np.ndarray, classes: np.ndarray, wanted: np.ndarray) -> list[int]:
-    """The `wanted` rows, best first, without those that repeat a better one."""
-    rows = np.flatnonzero(wanted & (boxes[:, 2:] > boxes[:, :2]).all(1))
-    rows = rows[np.argsort(-merit[rows], kind="stable")]
-    ranked, same = boxes[rows], classes[rows, None] == classes[rows]
-    repeats = overlaps(ranked, ranked) > np.where(same, SAME_CLASS, ANY_CLASS)
-    repeats |= same & (overlaps(ranked, ranked, of_smaller=True) > NESTED)
-    kept, covered = [], np.zeros(len(rows), bool)
-    for place, row in enumerate(rows.tolist()):
-        if not covered[place]:
-            kept.append(row)
-            covered |= repeats[place]
-    return kept[:MOST]
-
-
-def in_pixels(objects: Iterable[Found], area: tuple[int, int, int, int]) -> tuple[Found, ...]:
+def in_pixels(objects: Iterable[Found], area: Box) -> tuple[Found, ...]:
     """With boxes in the photo, of which the network saw `area`."""
     return tuple(found._replace(box=Box(*(round(edge, 1) for edge in found.box.placed(area)))) for found in objects)

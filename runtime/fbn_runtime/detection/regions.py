@@ -45,11 +45,3 @@ class DetectorBackend:
 
     def embed(self, pixels: np.ndarray) -> np.ndarray:
         return np.stack([self.look(image, None).main_vector() for image in pixels])
-
-
-def overlaps(first: np.ndarray, second: np.ndarray, of_smaller: bool = False) -> np.ndarray:
-    """(N, M): what boxes (N, 4) and (M, 4) have in common, as a share of their union or of the smaller one."""
-    low, high = np.maximum(first[:, None, :2], second[:, :2]), np.minimum(first[:, None, 2:], second[:, 2:])
-    shared = np.maximum(high - low, 0).prod(2)
-    one, other = ((boxes[..., 2:] - boxes[..., :2]).prod(-1) for boxes in (first[:, None], second))
-    return shared / np.maximum(np.minimum(one, other) if of_smaller else one + other - shared, 1e-12)

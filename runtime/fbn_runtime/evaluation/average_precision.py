@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
-from fbn_runtime.data.scenes import Box, Scene
+from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.scenes import Scene
 from fbn_runtime.detection.objects import Found
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from PIL import Image, PngImagePlugin
 
-from fbn_runtime.data.images import Crop, ImageSource, read_image, size_of
-from fbn_runtime.data.scenes import Box
+from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.images import ImageSource, read_image, size_of
 from fbn_runtime.errors import ImageError
 
 LONG_SIDE = 448
@@ -43,7 +43,7 @@ class Photo(NamedTuple):
             return False
 
 
-def shrink(source: ImageSource, crop: Crop | None = None) -> Image.Image:
+def shrink(source: ImageSource, crop: Box | None = None) -> Image.Image:
     return _reduced(read_image(source, SHORT_SIDE, crop))
 
 
@@ -55,7 +55,7 @@ def cut_out(shot: Boxed) -> Image.Image:
         raise ImageError(f"is {image.width}×{image.height} pixels, and the box has no area inside it")
     left, top, right, bottom = inside = inside.scaled(*image.size)
     margin = MARGIN * max(right - left, bottom - top)
-    window = Crop(
+    window = Box(
         *(max(math.floor(edge - margin), 0) for edge in (left, top)),
         *(min(math.ceil(edge + margin), side) for edge, side in zip((right, bottom), image.size, strict=True)),
     )

@@ -4,11 +4,11 @@ import numpy as np
 from PIL import Image
 
 from fbn_runtime.backends import Backend
-from fbn_runtime.data.scenes import WHOLE, Box
+from fbn_runtime.data.boxes import WHOLE, Box
+from fbn_runtime.data.views import embed_views
 from fbn_runtime.detection.regions import DetectorBackend
 from fbn_runtime.gallery.photos import box_of, object_in
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_runtime.views import embed_views
 
 OBJECT_SIDES = (1 / 4, 1 / 8)  # of a detector's input: the sizes at which it is shown a shot's object
 

@@ -17,13 +17,13 @@ import numpy as np
 from fbn_plugins.bank import PLUGIN_VERSION
 from fbn_plugins.files import atomic_write, cache_dir
 from fbn_runtime.bundle import Bundle
+from fbn_runtime.data.views import Embed
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gpu import library
 from fbn_runtime.gpu.builder import MAX_BATCH, build_plan
 from fbn_runtime.gpu.detector import TensorRTDetector
 from fbn_runtime.gpu.device import open_gpu
 from fbn_runtime.gpu.runner import BATCHES, Runner
-from fbn_runtime.views import Embed
 
 if TYPE_CHECKING:
     from onnx import ModelProto

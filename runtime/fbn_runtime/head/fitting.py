@@ -8,6 +8,7 @@ import numpy as np
 
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.images import ImageSource
+from fbn_runtime.data.views import Embed, embed_views
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.calibration import NO_THRESHOLD, SHARES, Calibration
@@ -15,7 +16,6 @@ from fbn_runtime.head.classifier import NONE_OF_THESE, confidence
 from fbn_runtime.head.prototypes import Prototype, Table
 from fbn_runtime.head.whitening import Whitening
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_runtime.views import Embed, embed_views
 
 T = TypeVar("T")
 

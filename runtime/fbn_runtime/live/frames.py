@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fbn_runtime.data.images import Crop
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.errors import FbnError
 from fbn_runtime.live.sources import Source, load_opencv
 from fbn_runtime.preprocessing import Preprocessing, View
@@ -48,7 +48,7 @@ class Feed:
     """
 
     def __init__(
-        self, source: Source, preprocessing: Preprocessing, crop: Crop | None = None, *, paced: bool = False
+        self, source: Source, preprocessing: Preprocessing, crop: Box | None = None, *, paced: bool = False
     ) -> None:
         self.source, self.dropped = source, 0
         self.problem: str | None = None  # why no frames are coming
@@ -153,7 +153,7 @@ class Feed:
                 if self._paced:
                     self._sleep(began + seconds - time.monotonic())
             picture = shrink_frame(self._cut(image), max(self._preprocessing.size, LEAST_SIDE))
-            area = self._crop or Crop(0, 0, image.shape[1], image.shape[0])
+            area = self._crop or Box(0, 0, image.shape[1], image.shape[0])
             frame = Frame(self._read, seconds, picture, View(self._preprocessing.pixels(picture), area))
             self._read += 1
             self._put(frame, replace=self._paced or not is_recording)
@@ -167,7 +167,8 @@ class Feed:
         height, width = image.shape[:2]
         if crop.right > width or crop.bottom > height:
             raise FbnError(f"The frames are {width}×{height}, which does not hold the crop {','.join(map(str, crop))}.")
-        return image[crop.top : crop.bottom, crop.left : crop.right]
+        left, top, right, bottom = crop.whole_pixels()
+        return image[top:bottom, left:right]
 
 
 def shrink_frame(bgr: np.ndarray, at_least: int) -> np.ndarray:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.views import Embed
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.fitting import TRAINED, fit_base
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_runtime.views import Embed
 from fbn_training.data.pixels import Pixels
 from fbn_training.distributed import ALONE, Team
 from fbn_training.recipe import Recipe

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fbn_runtime.console import Progress, quietly
-from fbn_runtime.data.scenes import WHOLE, Scene
+from fbn_runtime.data.boxes import WHOLE, box_iou
+from fbn_runtime.data.scenes import Scene
 from fbn_runtime.detection.objects import OBJECTNESS_WEIGHT
-from fbn_runtime.detection.regions import overlaps
 from fbn_runtime.gallery.photos import Boxed, box_of, cut_out
 from fbn_runtime.gallery.shots import sheet
 from fbn_runtime.head.base import BaseStatistics
@@ -51,7 +51,7 @@ class Session(Tunable["RegionTask"]):
                     boxes, crowds = np.split(both, [len(scene.labels)])
                     proposals, likely, features = detector.propose(pixels)
                     proposals = torch.cat([proposals.new_tensor(boxes), proposals])
-                    covered = overlaps(proposals.cpu().numpy(), boxes)
+                    covered = box_iou(proposals.cpu().numpy(), boxes)
                     clear = (covered.max(1) < BACKGROUND) & ~in_crowd(proposals.cpu().numpy(), crowds)
                     others = random.permutation(np.flatnonzero(clear))[:OTHERS_A_VIEW]
                     objects = np.flatnonzero(covered.max(1) > FOREGROUND)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from fbn_runtime.console import Progress, quietly
+from fbn_runtime.data.boxes import box_iou, nms
 from fbn_runtime.data.scenes import Label, Scene
-from fbn_runtime.detection.objects import appraise, chance, distinct
-from fbn_runtime.detection.regions import overlaps
+from fbn_runtime.detection.objects import appraise, chance
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.calibration import SHARES, Calibration
 from fbn_runtime.head.classifier import Head
@@ -42,7 +42,7 @@ def fit_head(
         with torch.inference_mode():
             proposals, _, features = detector.propose(detector.read(scene.path))
             objects = np.vstack([truth, boxes_of(scene.crowds)])
-            covered = overlaps(proposals.cpu().numpy(), objects).max(1)
+            covered = box_iou(proposals.cpu().numpy(), objects).max(1)
             clear = np.flatnonzero(covered <= max(BACKGROUND, covered.min()))  # at least one
             boxes = torch.cat([detector.tensor(truth), proposals[spread(clear.tolist(), BACKGROUND_A_SCENE)]])
             vectors = detector.embed(detector.describe(features, boxes)).cpu().numpy()
@@ -72,16 +72,16 @@ def boxes_of(labels: Sequence[Label]) -> np.ndarray:
 
 def in_crowd(boxes: np.ndarray, crowds: np.ndarray) -> np.ndarray:
     """Which of `boxes` may well be objects that have no label of their own."""
-    return overlaps(boxes, crowds, of_smaller=True).max(1, initial=0) > 0.5
+    return box_iou(boxes, crowds, of_smaller=True).max(1, initial=0) > 0.5
 
 
 def _trial(detector: Detector, head: Head, scene: Scene) -> tuple[np.ndarray, np.ndarray]:
     """The merit of each box that could be reported, and whether it would be right."""
     regions = detector.look(detector.preprocessing.pixels(scene.path), None)
     (indices, _), merit = appraise(regions, head)
-    rows = distinct(regions.boxes, merit, indices[:, 0], ~in_crowd(regions.boxes, boxes_of(scene.crowds)))
+    rows = nms(regions.boxes, merit, indices[:, 0], ~in_crowd(regions.boxes, boxes_of(scene.crowds)))
     same = indices[rows, :1] == np.array([head.names.index(label.name) for label in scene.labels], int)
-    return merit[rows], (same & (overlaps(regions.boxes[rows], boxes_of(scene.labels)) > 0.5)).any(1)
+    return merit[rows], (same & (box_iou(regions.boxes[rows], boxes_of(scene.labels)) > 0.5)).any(1)
 
 
 def _curve(merit: np.ndarray, right: np.ndarray) -> tuple[float, float]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fbn_runtime.data.views import VIEWS
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_runtime.views import VIEWS
 from fbn_training import transforms
 from fbn_training.embedder import Embedder
 from fbn_training.layers import BankBatchNorm2d, FilterBankConv2d, OrientationPool
