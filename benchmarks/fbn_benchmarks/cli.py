@@ -2,6 +2,7 @@
 
 import click
 
+from fbn_benchmarks.board.cli import board
 from fbn_benchmarks.decoding import decoding
 from fbn_benchmarks.detection.cli import detection
 from fbn_benchmarks.field.cli import field
@@ -23,6 +24,7 @@ def main() -> None:
 
 
 main.add_command(latency)
+main.add_command(board)
 main.add_command(prepare)
 main.add_command(fscil)
 main.add_command(ablation)

@@ -14,7 +14,7 @@ import PIL
 
 from fbn_plugins.compiler import nvrtc_version
 from fbn_plugins.launch import CudaError
-from fbn_runtime.backends import BACKENDS, open_backend
+from fbn_runtime.backends import BACKENDS, Backend, open_backend
 from fbn_runtime.backends.onnxruntime import load_onnxruntime
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import EXTRAS, count
@@ -36,6 +36,11 @@ class Finding(NamedTuple):
     part: str
     detail: str
     remedy: str | None = None
+
+    def lines(self) -> Iterator[str]:
+        yield f"{self.state:7} {self.part:17} {self.detail}".rstrip()
+        if self.remedy:
+            yield f"{'':25} $ {self.remedy}"
 
 
 def check_install(machine: Machine) -> Iterator[Finding]:
@@ -62,8 +67,7 @@ def check_files(model: Path, gallery: Path, backend: str) -> Iterator[Finding]:
         remedy = f"fbn-export --out {shlex.quote(str(model))}  # on a workstation, then copy it here"
         yield Finding("FAILED", "Model", str(error), remedy)
         return
-    size, base = bundle.preprocessing.size, count(len(bundle.base_classes), "base class")
-    yield Finding("ok", "Model", f"{model}: {bundle.source}, {size} px, {bundle.precision.upper()}, {base}")
+    yield Finding("ok", "Model", f"{model}: {bundle.source}, {describe_bundle(bundle)}")
 
     any_works = False
     for name in BACKENDS if backend == "auto" else [backend]:
@@ -78,6 +82,19 @@ def check_files(model: Path, gallery: Path, backend: str) -> Iterator[Finding]:
         if path.exists() and not os.access(path, os.W_OK):
             remedy = f"sudo chown $USER {shlex.quote(str(path))} && chmod u+w {shlex.quote(str(path))}"
             yield Finding("absent", "Enrolling", f"{path} cannot be written.", remedy)
+
+
+def describe_bundle(bundle: Bundle) -> str:
+    """With nothing that its owner named."""
+    megabytes, base = (len(bundle.graph) + len(bundle.region_graph)) / 1e6, len(bundle.base_classes)
+    return (
+        f"{megabytes:.1f} MB, {bundle.preprocessing.size} px, {bundle.precision.upper()}, {count(base, 'base class')}"
+    )
+
+
+def precision_of(backend: Backend, bundle: Bundle) -> str:
+    engine = getattr(backend, "engine", None)
+    return engine.precision if engine else bundle.precision
 
 
 def _gpu(machine: Machine) -> Iterator[Finding]:
@@ -110,8 +127,7 @@ def _packages(names: list[str], purpose: str) -> str:
 
 def _backend(name: str, bundle: Bundle) -> str:
     backend = open_backend(name, bundle)
-    engine = getattr(backend, "engine", None)
-    precision = engine.precision if engine else bundle.precision
+    precision = precision_of(backend, bundle)
     return f"{precision.upper()}; the probes agree to {bundle.check(backend.embed, precision):.1e}"
 
 

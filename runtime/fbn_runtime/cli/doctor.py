@@ -16,12 +16,10 @@ def doctor(device: Device) -> None:
     from fbn_runtime.cli.checkup import check_files, check_install
 
     failed = False
-    for state, part, detail, remedy in itertools.chain(
+    for finding in itertools.chain(
         check_install(Machine.detect()), check_files(device.model, device.gallery, device.backend)
     ):
-        echo(f"{state:7} {part:17} {detail}".rstrip())
-        if remedy:
-            echo(f"{'':25} $ {remedy}")
-        failed |= state == "FAILED"
+        echo("\n".join(finding.lines()))
+        failed |= finding.state == "FAILED"
     if failed:
         raise SystemExit(1)
