@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from types import ModuleType
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,9 +15,10 @@ from PIL import Image
 
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.boxes import Box
-from fbn_runtime.data.images import ImageSource, path_of, read_area
+from fbn_runtime.data.images import ImageSource, cut, is_rgb, path_of, read_area
 from fbn_runtime.data.views import VIEWS
 from fbn_runtime.errors import FbnError, ImageError
+from fbn_runtime.remedies import Machine
 
 S = TypeVar("S", bound=ImageSource)
 J = TypeVar("J")
@@ -25,6 +27,8 @@ T = TypeVar("T")
 INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 MAX_SIZE = 2048
 REDUCING_GAP = 2.0  # whole blocks are averaged first, down to twice the size: much quicker, and hardly different
+HALVING_GAP = 3  # a large picture is halved until it is under so many times the size
+SMALL_SIDE = 448  # no stored shot is longer. A change to how these are resized must change `Bundle.model_id` too
 BLANK_LEVELS = 8  # of 255
 
 
@@ -63,8 +67,28 @@ class Preprocessing:
         return self.view(source, crop).pixels
 
     def view(self, source: ImageSource, crop: Box | None = None) -> View:
+        if is_rgb(source) and self.is_large(*(frame := cut(source, crop)).shape[:2]):  # read in place, with no copy
+            return View(self._shrink(frame), crop or Box(0, 0, frame.shape[1], frame.shape[0]))
         image, area = read_area(source, self.size, crop)
-        return View(np.asarray(image.resize((self.size, self.size), self.resample, reducing_gap=REDUCING_GAP)), area)
+        if not self.is_large(*image.size):
+            return View(np.asarray(image.resize((self.size,) * 2, self.resample, reducing_gap=REDUCING_GAP)), area)
+        while min(image.size) >= HALVING_GAP * self.size:  # as `_shrink` would, but before Pillow's pixels are copied
+            image = image.reduce(2, (0, 0, image.width // 2 * 2, image.height // 2 * 2))
+        return View(self._shrink(np.asarray(image)), area)
+
+    def is_large(self, *sides: int) -> bool:
+        """Whether a picture is shrunk by OpenCV, which is ten times quicker than Pillow on a camera's frame."""
+        return max(sides) > max(SMALL_SIDE, 2 * self.size) and self.interpolation != "nearest"
+
+    def _shrink(self, rgb: np.ndarray) -> np.ndarray:
+        """Halve, interpolate to twice the size, and halve again. Every step antialiases, and has SIMD in OpenCV."""
+        if rgb.strides[2] < 0:  # `bgr[..., ::-1]`, which takes longer to copy than to shrink
+            return self._shrink(rgb[..., ::-1])[..., ::-1].copy()
+        while max(rgb.shape[:2]) >= HALVING_GAP * self.size:
+            rgb = halve(rgb, *(side >= 2 * self.size for side in rgb.shape[:2]))
+        cv2 = load_opencv()
+        kind = cv2.INTER_CUBIC if self.interpolation in ("bicubic", "lanczos") else cv2.INTER_LINEAR
+        return halve(cv2.resize(rgb, (2 * self.size, 2 * self.size), interpolation=kind))
 
     def read_all(self, sources: Sequence[S], progress: Progress = quietly) -> tuple[np.ndarray, list[S]]:
         """`uint8` (N, size, size, 3), and the N sources that could be read."""
@@ -82,6 +106,22 @@ class Preprocessing:
                 logging.getLogger("fbn").warning("Skipped %s: it %s.", path_of(source) or "an image", result)
             else:
                 yield source, result
+
+
+def halve(pixels: np.ndarray, rows: bool = True, columns: bool = True) -> np.ndarray:
+    """The mean of each pair of rows and of columns. An odd last one is dropped."""
+    cv2, (height, width) = load_opencv(), pixels.shape[:2]
+    height, width = height >> rows, width >> columns
+    return cv2.resize(pixels[: height << rows, : width << columns], (width, height), interpolation=cv2.INTER_AREA)
+
+
+def load_opencv() -> ModuleType:
+    """On first need. On a Jetson it comes from JetPack, so pip cannot vouch for it."""
+    try:
+        import cv2
+    except ImportError as error:
+        raise FbnError(f"Large images need OpenCV ({error}). Run: {Machine.detect().opencv(error)}") from error
+    return cv2
 
 
 def is_blank(pixels: np.ndarray) -> bool:

@@ -3,6 +3,7 @@ import io
 import struct
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,6 +13,7 @@ from PIL import ExifTags, Image
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.images import read_image
 from fbn_runtime.errors import ImageError
+from fbn_runtime.gallery.photos import LONG_SIDE, SHORT_SIDE
 from fbn_runtime.preprocessing import Preprocessing, is_blank
 from tests.bundles import encoded
 
@@ -222,6 +224,40 @@ def test_a_lossless_file_gives_the_arrays_input(height, width, format):
     array = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
     read = Preprocessing(16).pixels
     assert np.array_equal(read(encoded(Image.fromarray(array), format)), read(array))
+
+
+LARGE = [(1080, 1920), (1081, 1923), (480, 640), (100, 5000), (2999, 700)]
+
+
+def grainy(shape):
+    y, x = np.indices(shape)
+    waves = np.dstack([np.sin(9 * x / shape[1]), np.cos(7 * y / shape[0]), x / shape[1]])
+    return (128 + 60 * waves + np.random.default_rng(0).normal(0, 10, waves.shape)).astype(np.uint8)
+
+
+@pytest.mark.parametrize("shape", LARGE, ids=["1080p", "odd", "never-halved", "one-side-halved", "tall"])
+def test_a_large_picture_is_shrunk_alike_in_every_form(shape):
+    rgb, read = grainy(shape), Preprocessing(224).pixels
+    exact = np.asarray(Image.fromarray(rgb).resize((224, 224), Image.Resampling.BICUBIC), int)
+    pixels, aliased = read(rgb), cv2.resize(rgb, (224, 224))
+    assert np.abs(pixels - exact).mean() < np.abs(aliased - exact).mean() / 2
+    framed, box = np.pad(rgb, ((3, 5), (7, 1), (0, 0))), Box(7, 3, 7 + shape[1], 3 + shape[0])
+    for other in read(Image.fromarray(rgb)), read(rgb[..., ::-1].copy()[..., ::-1]), read(framed, box):
+        assert np.array_equal(other, pixels)
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 5])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_stripes_too_fine_for_the_network_fade(period, axis):
+    stripes = (128 + 100 * np.cos(2 * np.pi * np.indices((1080, 1920, 3))[axis] / period)).astype(np.uint8)
+    assert Preprocessing(224).pixels(stripes).std() < stripes.std() / 4
+
+
+@pytest.mark.parametrize("size", [32, 224])
+def test_a_stored_shot_is_resized_as_when_its_vectors_were_stored(size):
+    shot = Image.fromarray(grainy((SHORT_SIDE, LONG_SIDE)))
+    released = shot.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=2.0)
+    assert np.array_equal(Preprocessing(size).pixels(shot), released)
 
 
 def test_blank_means_flat_but_for_noise():

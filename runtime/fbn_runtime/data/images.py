@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -47,6 +47,19 @@ _SIDEWAYS = [_UPRIGHT[orientation] for orientation in range(5, 9)]
 
 def path_of(source: ImageSource) -> str | None:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def is_rgb(source: object) -> TypeGuard[np.ndarray]:
+    """Whether it is an array that needs no decoding: `uint8` (H, W, 3)."""
+    return isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape[2:] == (3,) and source.size > 0
+
+
+def cut(pixels: np.ndarray, crop: Box | None) -> np.ndarray:
+    """A view of that region of (H, W, ...), or all of it."""
+    if not crop:
+        return pixels
+    left, top, right, bottom = _edges(crop, pixels.shape[1], pixels.shape[0])
+    return pixels[top:bottom, left:right]
 
 
 def read_image(source: ImageSource, at_least: int | None = None, crop: Box | None = None) -> Image.Image:
@@ -149,15 +162,16 @@ def _develop(image: Image.Image, at_least: int | None, crop: Box | None) -> tupl
     image = _to_rgb(image, deep)
     if turn is not None:
         image, size = image.transpose(turn), size[::-1] if turn in _SIDEWAYS else size
-    return (_cut(image, crop, shrink), crop) if crop else (image, Box(0, 0, *size))
+    return (image.crop(_edges(crop, *image.size, shrink)), crop) if crop else (image, Box(0, 0, *size))
 
 
-def _cut(image: Image.Image, crop: Box, shrink: float) -> Image.Image:
+def _edges(crop: Box, width: int, height: int, shrink: float = 1) -> tuple[int, int, int, int]:
+    """In whole pixels of a picture that was decoded `shrink` times smaller."""
     left, top, right, bottom = (round(edge / shrink) for edge in crop)
-    if not (0 <= left < right <= image.width and 0 <= top < bottom <= image.height):
-        size = f"{image.width * shrink:.0f}×{image.height * shrink:.0f}"
+    if not (0 <= left < right <= width and 0 <= top < bottom <= height):
+        size = f"{width * shrink:.0f}×{height * shrink:.0f}"
         raise ImageError(f"is {size} pixels, which does not hold the crop {','.join(map(str, crop))}")
-    return image.crop((left, top, right, bottom))
+    return left, top, right, bottom
 
 
 def _to_rgb(image: Image.Image, deep: bool) -> Image.Image:

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 from fbn_runtime.errors import FbnError
+from fbn_runtime.preprocessing import load_opencv
 from fbn_runtime.remedies import Machine
 
 OPEN_SECONDS = 10  # which includes the wait for a key frame
@@ -79,14 +80,6 @@ class Source:
             "pipeline": "gst-launch-1.0 will say what is wrong with it",
         }
         return FbnError(f"No frame comes from {self.name}. {advice[self.kind]}.")
-
-
-def load_opencv() -> ModuleType:
-    try:
-        import cv2
-    except ImportError as error:
-        raise FbnError(f"Video needs OpenCV ({error}). Run: {Machine.detect().opencv(error)}") from error
-    return cv2
 
 
 def has_reader(name: str) -> bool:
