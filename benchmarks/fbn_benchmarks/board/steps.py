@@ -17,7 +17,7 @@ from fbn_benchmarks.latency.report import describe_machine
 from fbn_runtime import Recognizer
 from fbn_runtime.backends import Backend, open_backend
 from fbn_runtime.bundle import TOLERANCE, Bundle, largest_distance
-from fbn_runtime.cli.checkup import check_install, describe_bundle, precision_of
+from fbn_runtime.cli.checkup import check_install, describe_bundle
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gpu.device import open_gpu
 from fbn_runtime.remedies import Machine
@@ -49,7 +49,7 @@ def install(setting: Setting) -> Iterator[str]:
 def onnxruntime(name: str, setting: Setting) -> Iterator[str]:
     bundle, start = Bundle.load(setting.model), time.perf_counter()
     backend = open_backend(name, bundle)
-    yield f"{precision_of(backend, bundle).upper()}, opened in {time.perf_counter() - start:.1f} s."
+    yield f"{backend.precision.upper()}, opened in {time.perf_counter() - start:.1f} s."
     yield from _table(backend, bundle, setting)
 
 
@@ -84,7 +84,7 @@ def _table(backend: Backend, bundle: Bundle, setting: Setting) -> Iterator[str]:
         cells = [work, error, str(timing.runs), *(f"{number:.2f}" if number else "" for number in numbers)]
         return f"| {' | '.join(cells)} |"
 
-    jetson, tolerance = Jetson.detect(), TOLERANCE[precision_of(backend, bundle)]
+    jetson, tolerance = Jetson.detect(), TOLERANCE[backend.precision]
     yield f"\n| Work | Probe error (at most {tolerance:g}) | Runs | Median ms | p99 ms | W | °C |\n{'|---' * 7}|"
     count = len(bundle.probe_pixels)
     for size in BATCHES:

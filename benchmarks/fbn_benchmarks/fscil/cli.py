@@ -9,13 +9,13 @@ from click.core import ParameterSource
 from fbn_benchmarks.fscil import report
 from fbn_benchmarks.fscil.protocol import Protocol
 from fbn_benchmarks.results import write_json
-from fbn_runtime.backends import BACKENDS, open_backend
+from fbn_runtime.backends import CHOICES, open_backend
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
 from fbn_training.recipe import TIMM, Recipe
 
 data_option = click.option("--data", type=PATH, required=True, help="A folder with train/, test/ and sessions/.")
-backend_option = click.option("--backend", type=click.Choice(["auto", *BACKENDS]), default="auto", envvar="FBN_BACKEND")
+backend_option = click.option("--backend", type=click.Choice(CHOICES), default="auto", envvar="FBN_BACKEND")
 draws_option = click.option("--draws", type=click.IntRange(1), default=20, help="Random choices of the shots.")
 validate_option = click.option(
     "--validate", is_flag=True, help="For choosing settings: use no test photo and no new class."

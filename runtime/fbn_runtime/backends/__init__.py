@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from fbn_runtime.bundle import Bundle
 
 BACKENDS = ("tensorrt", "cuda", "cpu")  # fastest first
+CHOICES = ("auto", *BACKENDS, "cpu-exact")  # the last keeps the bundle's own precision
 
 
 class Backend(Protocol):
     """One that can resize also has `embed_frame`, from a `uint8` RGB frame (H, W, 3) of any size to (1, D)."""
 
     name: str
+    precision: str  # what really runs, a key of `bundle.TOLERANCE`
     batch: int  # how many images it likes at once
 
     def embed(self, pixels: "np.ndarray") -> "np.ndarray":
@@ -26,10 +28,10 @@ class Backend(Protocol):
 
 def open_backend(name: str, bundle: "Bundle") -> Backend:
     """The named backend; or for "auto", the fastest that works, with one notice of those passed over."""
-    if name in BACKENDS:
-        return _open(name, bundle)
+    if name not in CHOICES:
+        raise FbnError(f"There is no backend {name!r}; expected {', '.join(CHOICES)}.")
     if name != "auto":
-        raise FbnError(f"There is no backend {name!r}; expected auto, {', '.join(BACKENDS)}.")
+        return _open(name, bundle)
     reasons = []
     for candidate in BACKENDS:
         try:
@@ -54,10 +56,13 @@ def _open(name: str, bundle: "Bundle") -> Backend:
     from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 
     backend: Backend
+    device = name.removesuffix("-exact")
     if bundle.region_graph:
-        backend = open_detector(bundle.graph, bundle.region_graph, name)
+        backend = open_detector(bundle.graph, bundle.region_graph, device)
+    elif device == "cpu":
+        backend = open_cpu(bundle, exact=name != device)
     else:
-        backend = open_cpu(bundle) if name == "cpu" else OnnxRuntimeBackend(bundle.graph, name)
-    if name != "cpu":  # which is what export itself checked the probes on
+        backend = OnnxRuntimeBackend(bundle.graph, device, precision=bundle.precision)
+    if device != "cpu":  # which is what export itself checked the probes on
         bundle.check(backend.embed, bundle.precision)
     return backend

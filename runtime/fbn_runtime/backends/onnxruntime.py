@@ -1,6 +1,8 @@
 """The graph on ONNX Runtime: on the CPU, or on a GPU through onnxruntime-gpu."""
 
 import os
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,17 +18,33 @@ SIGNED_ZERO, UNSIGNED_ZERO = "zero_point/signed", "zero_point/unsigned"
 
 
 class OnnxRuntimeBackend:
-    """`graph` is a bundle's, or the file that an earlier backend on this machine was told to `save_to`."""
+    """`graph` is a bundle's, or the file that an earlier backend on this machine was told to `save_to`.
 
-    def __init__(self, graph: bytes | Path, device: str = "cpu", save_to: Path | None = None) -> None:
-        self.name = device
-        self.batch = 32 if device == "cuda" else 8
+    A `dynamic` graph is one from `to_dynamic_int8`. It gets each image alone, so that none can sway another.
+    """
+
+    def __init__(
+        self,
+        graph: bytes | Path,
+        device: str = "cpu",
+        save_to: Path | None = None,
+        precision: str = "fp32",
+        dynamic: bool = False,
+    ) -> None:
+        self.name, self.precision = device, "int8" if dynamic else precision
+        self.batch = 1 if dynamic else 32 if device == "cuda" else 8
         onnxruntime = load_onnxruntime(device)
         provider = _PROVIDERS[device]
         if provider not in onnxruntime.get_available_providers():
             raise FbnError("This ONNX Runtime has no CUDA support (onnxruntime-gpu has).")
+        if device == "cuda" and hasattr(onnxruntime, "preload_dlls"):  # from 1.21; it finds pip's CUDA and cuDNN
+            with redirect_stdout(sys.stderr):  # it prints what it misses, and standard output holds results
+                onnxruntime.preload_dlls()
 
         options = _session_options(onnxruntime)
+        # x86's fastest integer kernels then overflow, but for weights that were rounded with that in mind.
+        if "vnni" not in cpu_features() and not dynamic:
+            options.add_session_config_entry("session.x64quantprecision", "1")
         if isinstance(graph, Path):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         elif device == "cpu":
@@ -78,8 +96,6 @@ def _session_options(onnxruntime: ModuleType) -> Any:
     # Idle threads spin only long enough to bridge two layers, and not between images: decoders need the cores.
     options.add_session_config_entry("session.intra_op.spin_duration_us", "200")
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if "vnni" not in cpu_features():  # x86's fastest integer kernels then overflow; other CPUs ignore this
-        options.add_session_config_entry("session.x64quantprecision", "1")
     return options
 
 

@@ -19,6 +19,7 @@ class TensorRTBackend:
 
     def __init__(self, engine: "Engine", runner: "Runner", frames: "FrameResizer", batch: int) -> None:
         self.engine, self._runner, self._frames, self.batch = engine, runner, frames, batch
+        self.precision = engine.precision
 
     def embed(self, pixels: np.ndarray) -> np.ndarray:
         return self._runner.run(pixels)

@@ -14,7 +14,7 @@ import PIL
 
 from fbn_plugins.compiler import nvrtc_version
 from fbn_plugins.launch import CudaError
-from fbn_runtime.backends import BACKENDS, Backend, open_backend
+from fbn_runtime.backends import BACKENDS, open_backend
 from fbn_runtime.backends.onnxruntime import load_onnxruntime
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import EXTRAS, count
@@ -92,11 +92,6 @@ def describe_bundle(bundle: Bundle) -> str:
     )
 
 
-def precision_of(backend: Backend, bundle: Bundle) -> str:
-    engine = getattr(backend, "engine", None)
-    return engine.precision if engine else bundle.precision
-
-
 def _gpu(machine: Machine) -> Iterator[Finding]:
     yield (driver := _examine("NVIDIA driver", lambda: f"CUDA {device.driver_version()}", machine.driver()))
     cuda = device.driver_version() if driver.state == "ok" else None
@@ -127,8 +122,7 @@ def _packages(names: list[str], purpose: str) -> str:
 
 def _backend(name: str, bundle: Bundle) -> str:
     backend = open_backend(name, bundle)
-    precision = precision_of(backend, bundle)
-    return f"{precision.upper()}; the probes agree to {bundle.check(backend.embed, precision):.1e}"
+    return f"{backend.precision.upper()}; the probes agree to {bundle.check(backend.embed, backend.precision):.1e}"
 
 
 def _gallery(gallery: Gallery, bundle: Bundle) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from fbn_runtime.backends import BACKENDS
+from fbn_runtime.backends import CHOICES
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Command, echo, progress_bar
 from fbn_runtime.data.boxes import Box
@@ -53,7 +53,7 @@ def device_command(name: str) -> Callable[[Callable[..., None]], click.Command]:
         for option, kind, default, text in (
             ("model", PATH, "model.fbn", "The bundle."),
             ("gallery", PATH, "gallery.db", "The file of enrolled classes."),
-            ("backend", click.Choice(["auto", *BACKENDS]), "auto", "auto is the fastest that works."),
+            ("backend", click.Choice(CHOICES), "auto", "auto is the fastest that works."),
         ):
             command.params.append(
                 click.Option(

@@ -39,6 +39,7 @@ class DetectorBackend:
     """A `Backend` whose embedding of an image is that of its main object, and that can also `look` at all of them."""
 
     batch = 1
+    precision = "fp32"
 
     def __init__(self, name: str, look: Look) -> None:
         self.name, self.look = name, look

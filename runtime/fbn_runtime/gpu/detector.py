@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class TensorRTDetector(DetectorBackend):
     def __init__(self, engine: "Engine", runner: Runner) -> None:
         super().__init__("tensorrt", self._look)
-        self.engine, self._runner = engine, runner
+        self.engine, self.precision, self._runner = engine, engine.precision, runner
 
     def _look(self, pixels: np.ndarray, boxes: np.ndarray | None) -> Regions:
         given = np.full((PROPOSALS, 4), -1, np.float32)
