@@ -59,7 +59,7 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
     assert "\tnew_fish\t" in printed[typed.index(["fbn-edge", "predict", "./photos"])]
     for gallery in ("gallery.db", "other.db"):  # now with the other model
         answers = run("fbn-edge", "predict", "shots", "--json", "--gallery", gallery).splitlines()
-        assert "new_fish" in [json.loads(answer)["top"][0]["label"] for answer in answers]
+        assert [json.loads(answer)["top"][0]["label"] for answer in answers].count("new_fish") >= 4
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from fbn_export.parity import Parity, largest_error
 from fbn_export.tracing import trace_module
-from fbn_runtime.backends.detector import open_detector
+from fbn_runtime.backends.detector import DetectorBackend, open_detector
 from fbn_runtime.bundle import TOLERANCE, Bundle
-from fbn_runtime.detection.regions import DetectorBackend
 from fbn_training.detection.checkpoint import DetectorCheckpoint
 from fbn_training.detection.network import FEATURES, Detector
 

@@ -19,9 +19,8 @@ from fbn_runtime.data.images import read_image
 from fbn_runtime.data.names import class_name, natural_order
 from fbn_runtime.errors import FbnError, check_version
 from fbn_runtime.gallery import Gallery
-from fbn_runtime.gallery.derived import Derived
 from fbn_runtime.gallery.photos import Photo
-from fbn_runtime.gallery.shots import embed_shot
+from fbn_runtime.gallery.shots import Shot
 from fbn_runtime.recognizer import Recognizer
 
 FORMAT = 1
@@ -84,15 +83,11 @@ def import_packs(
         if holders := {photo: pack for photos in new.values() for photo, pack in photos.items()}:
             # Before the change, or a process that is watching would stop to embed them itself.
             vectors = {
-                photo: embed_shot(
-                    read_image(pack.photo(photo).png), recognizer.bundle.preprocessing, recognizer.backend
-                )
+                photo: recognizer.intake.embed(read_image(pack.photo(photo).png))
                 for photo, pack in progress(holders.items(), "Embedding", len(holders))
             }
-            shots = ((name, pack.photo(photo), None) for name in new for photo, pack in new[name].items())
-            with gallery.database.transaction(write=True):
-                gallery.add(shots, f"import {packs[0].name if len(packs) == 1 else f'{len(packs)} packs'}")
-                Derived(gallery, recognizer.bundle).put_vectors(vectors)
+            shots = (Shot(name, pack.photo(id), None, vectors[id]) for name in new for id, pack in new[name].items())
+            recognizer.intake.store(shots, f"import {packs[0].name if len(packs) == 1 else f'{len(packs)} packs'}")
             recognizer.calibration()  # saves the prototypes, so that the next start is quick
     return [Imported(name, len(new[name]), len(offered[name]) - len(new[name])) for name in new]
 

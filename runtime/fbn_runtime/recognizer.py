@@ -4,40 +4,33 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
-from PIL import Image
 
 from fbn_runtime.backends import Backend, open_backend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.crops import Boxed
 from fbn_runtime.data.images import ImageSource, path_of
+from fbn_runtime.data.inputs import Images, Query, each_image, each_query
 from fbn_runtime.data.names import class_name
-from fbn_runtime.detection.objects import KEEP as DETECTOR_KEEP
-from fbn_runtime.detection.objects import find_objects, in_pixels
 from fbn_runtime.errors import FbnError, ImageError
+from fbn_runtime.finders import open_finder
+from fbn_runtime.finders.given import BoxedViews, GivenBoxes
 from fbn_runtime.gallery import Gallery, Revision
-from fbn_runtime.gallery.derived import Derived
-from fbn_runtime.gallery.enrolment import Enrolment, Shared, Skipped, review, why_nothing
+from fbn_runtime.gallery.enrolment import Enrolment, review, why_nothing
 from fbn_runtime.gallery.head_cache import LiveHead
-from fbn_runtime.gallery.photos import Boxed, Photo, cut_out, encode, shrink
-from fbn_runtime.gallery.shots import embed_shot
+from fbn_runtime.gallery.shots import Intake
 from fbn_runtime.head.calibration import Calibration
-from fbn_runtime.head.classifier import KEEP, Decision
-from fbn_runtime.pipeline import Batch, Images, each_image, embed_batches
-from fbn_runtime.prediction import Prediction
-from fbn_runtime.preprocessing import is_blank, read_ahead
+from fbn_runtime.head.detections import Detection, Prediction
+from fbn_runtime.head.regions import Regions
+from fbn_runtime.preprocessing import View, read_ahead
 
-Shots: TypeAlias = ImageSource | Boxed | Iterable[ImageSource | Boxed]
-
-
-class _Shot(NamedTuple):
-    photo: Photo
-    path: str | None
-    vectors: np.ndarray
+Decoded: TypeAlias = View | BoxedViews
 
 
 class Recognizer:
@@ -45,7 +38,9 @@ class Recognizer:
 
     An image is a path, bytes, a Pillow image or an RGB `uint8` array; a folder stands for its images.
     `keep` is the share of known objects that should get a label, or for a detector 1 − the least confidence
-    of a box. `crop` is the region of each image to use.
+    of a box. `crop` is the region to use of each image that has no box.
+
+    Every answer comes through three steps: `read`, `find` and `detect`.
     """
 
     def __init__(
@@ -55,18 +50,20 @@ class Recognizer:
         backend: str | Backend = "auto",
         *,
         keep: float | None = None,
-        crop: tuple[int, int, int, int] | None = None,
+        crop: tuple[float, float, float, float] | None = None,
         progress: Progress = quietly,
     ) -> None:
         if keep is not None and not 0 < keep <= 1:
             raise FbnError(f"keep is {keep}; expected a share above 0 and at most 1.")
-        self.crop, self._progress = crop and Box(*crop), progress
         self.bundle = model if isinstance(model, Bundle) else Bundle.load(model)
-        self.keep = keep or (DETECTOR_KEEP if self.bundle.region_graph else KEEP)
         self.gallery = Gallery(gallery, self.bundle.base_classes)
         self.gallery.revision()  # a damaged one is reported before the backend takes its time
         self.backend = open_backend(backend, self.bundle) if isinstance(backend, str) else backend
-        self._head = LiveHead(self.bundle, self.gallery, self.backend, progress)
+        self.finder = open_finder(self.bundle.preprocessing, self.backend)
+        self.keep, self.crop = keep or self.finder.keep, crop and Box(*crop)
+        self.intake = Intake(self.gallery, self.bundle, self.finder, progress)
+        self._given = GivenBoxes(self.finder)
+        self._head = LiveHead(self.bundle, self.gallery, self.intake, progress)
         self._lock = threading.Lock()
 
     def __enter__(self) -> "Recognizer":
@@ -75,48 +72,65 @@ class Recognizer:
     def __exit__(self, *_: object) -> None:
         self.gallery.close()
 
-    def embed(self, images: Images) -> np.ndarray:
-        """The network's unit-length vectors (N, D), before whitening."""
-        vectors = [np.empty((0, self.bundle.width), np.float32)]
-        for batch in self._batches(images):
-            for source, view in batch.images:
-                if isinstance(view, ImageError):
-                    raise _named(source, view)
-            vectors.append(batch.vectors)
-        return np.concatenate(vectors)
+    def read(self, query: Query) -> Decoded:
+        """Decode, crop and resize. It needs no network, so threads can run it ahead."""
+        return self._given.read(query) if query.objects else self.finder.read(query.image, self.crop)
 
-    def classify(self, embeddings: np.ndarray) -> list[Decision]:
-        """The head alone, on what `embed` gave."""
+    def find(self, images: Iterable[Decoded]) -> list[Regions]:
+        """Run the network. The regions do not depend on the gallery, so they can be kept and judged again."""
+        found = []
+        for kind, run in itertools.groupby(images, type):
+            finder: Any = self._given if kind is BoxedViews else self.finder
+            found += finder.find(list(run))
+        return found
+
+    def detect(self, images: Sequence[Regions], keep: float | None = None) -> list[Prediction]:
+        """Run the head, by the gallery as it is now."""
         with self._lock:
-            return self._head.current().decide(embeddings, self.keep)
+            detections = self._head.current().detect(images, keep or self.keep)
+        return [Prediction.of(None, each, regions.area) for each, regions in zip(detections, images, strict=True)]
 
     def predict(self, images: Images) -> list[Prediction]:
+        """One for each image, and for each `Boxed`."""
         return list(self.predict_each(images))
 
     def predict_each(self, images: Images) -> Iterator[Prediction]:
         """`predict`, a few images at a time, so that memory stays flat however many there are."""
-        for batch in self._batches(images):
-            yield from self.judge(batch)
-
-    def judge(self, batch: Batch) -> Iterator[Prediction]:
-        """`predict` for images that have been embedded, by the gallery as it is now."""
-        regions = iter(batch.regions)
-        decisions = iter(self.classify(batch.vectors) if len(batch.vectors) and not batch.regions else ())
-        for source, view in batch.images:
-            if isinstance(view, ImageError):
-                if not isinstance(source, bytes) and path_of(source) is None:
-                    raise _named(source, view)  # the program's mistake, which must not pass for "unknown"
-                yield Prediction(path_of(source), error=str(view))
-            elif batch.regions:
-                with self._lock:
-                    objects = find_objects(next(regions), self._head.current(), self.keep)
-                yield Prediction.of_scene(
-                    path_of(source), () if is_blank(view.pixels) else in_pixels(objects, view.area)
-                )
+        for query, prediction in self.answer(each_query(images)):
+            if len(query.objects) < 2:
+                yield prediction
+            elif prediction.error:  # one bad box must not cost the others their answers
+                yield from (self.predict(each)[0] for each in query.objects)
             else:
-                decision = next(decisions)
-                label, confidence = (None, 0.0) if is_blank(view.pixels) else (decision.label, decision.confidence)
-                yield Prediction(path_of(source), label, confidence, decision.top)
+                yield from (Prediction.of(prediction.path, [each], prediction.area) for each in prediction.detections)
+
+    def answer(self, queries: Iterable[Query]) -> Iterator[tuple[Query, Prediction]]:
+        """Each query with one prediction, which holds all its objects."""
+        for batch, regions in self._batches(queries):
+            predictions = iter(self.detect(regions))
+            for query, decoded in batch:
+                path = path_of(query.image)
+                if not isinstance(decoded, ImageError):
+                    yield query, replace(next(predictions), path=path) if path else next(predictions)
+                elif path or isinstance(query.image, bytes):
+                    yield query, Prediction(path, error=str(decoded))
+                else:
+                    raise _named(query.image, decoded)  # the program's mistake, which must not pass for "unknown"
+
+    def embed(self, images: Images) -> np.ndarray:
+        """The network's unit-length vectors (N, D), before whitening."""
+        vectors = [np.empty((0, self.bundle.width), np.float32)]
+        for batch, found in self._batches(each_query(images)):
+            for query, decoded in batch:
+                if isinstance(decoded, ImageError):
+                    raise _named(query.image, decoded)
+            vectors += [regions.vectors if regions.certain else regions.main_vector()[None] for regions in found]
+        return np.concatenate(vectors)
+
+    def classify(self, embeddings: np.ndarray) -> list[Detection]:
+        """The head alone, on what `embed` gave."""
+        with self._lock:
+            return self._head.current().decide(embeddings, self.keep)
 
     def calibration(self) -> Calibration:
         """The head's, once that has caught up with the gallery."""
@@ -127,77 +141,39 @@ class Recognizer:
         """Of the gallery, when the head last caught up with it."""
         return self._head.revision
 
-    def enroll(self, name: str, images: Shots, *, dry_run: bool = False) -> Enrolment:
+    def enroll(self, name: str, images: Images, *, dry_run: bool = False) -> Enrolment:
         """Add shots to a class, making it if it is new. With no usable image, raises and changes nothing."""
         return self.enroll_classes({name: images}, dry_run=dry_run)[0]
 
-    def enroll_classes(self, classes: Mapping[str, Shots], *, dry_run: bool = False) -> list[Enrolment]:
+    def enroll_classes(self, classes: Mapping[str, Images], *, dry_run: bool = False) -> list[Enrolment]:
         """`enroll` for several classes, as one change."""
         sources: dict[str, list[ImageSource | Boxed]] = {}
         for name, images in classes.items():
-            sources.setdefault(class_name(name), []).extend(each_image(images))  # type: ignore[arg-type]
-        reports = {name: Enrolment(name) for name in sources}
-        shots = self._take(sources, reports)
-        if not any(report.taken or report.duplicates for report in reports.values()):
-            raise FbnError(f"There is no usable image ({why_nothing(list(reports.values()))}). Nothing was changed.")
+            sources.setdefault(class_name(name), []).extend(each_image(images))
+        shots, reports = self.intake.take(sources, self.crop)
+        if not any(report.taken or report.duplicates for report in reports):
+            raise FbnError(f"There is no usable image ({why_nothing(reports)}). Nothing was changed.")
 
-        vectors = {name: np.stack([shot.vectors for shot in taken]) for name, taken in shots.items()}
+        by_class = itertools.groupby(shots, lambda shot: shot.name)
+        vectors = {name: np.stack([shot.vectors for shot in taken]) for name, taken in by_class}
         with self._lock:
-            review(list(reports.values()), vectors, self._head.current(save=False))
+            review(reports, vectors, self._head.current(save=False))
             if shots and not dry_run:
-                self._store(shots)
+                what = repr(shots[0].name) if len(vectors) == 1 else f"{len(vectors)} classes"
+                self.intake.store(shots, f"enrol {what}")
                 if not self._head.current().calibration.can_reject:
                     logging.getLogger("fbn").warning(
                         "Until a class has two unlike shots, only blank frames are unknown."
                     )
-        return list(reports.values())
+        return reports
 
-    def _take(
-        self, sources: Mapping[str, list[ImageSource | Boxed]], reports: Mapping[str, Enrolment]
-    ) -> dict[str, list[_Shot]]:
-        """Read and embed the shots that are usable and new, and report on each."""
-        known = {name: {shot.id for shot in self.gallery.shots(name)} for name in sources}
-        places = [(name, number) for name, images in sources.items() for number in range(1, len(images) + 1)]
-        copies = read_ahead(self._copy, itertools.chain(*sources.values()))
-        shots: dict[str, list[_Shot]] = {}
-        for (name, number), (source, copy) in zip(
-            self._progress(places, "Enrolling", len(places)), copies, strict=True
-        ):
-            report, path = reports[name], path_of(source.image if isinstance(source, Boxed) else source)
-            label = path or f"image {number}"
-            if isinstance(copy, ImageError):
-                report.skipped.append(Skipped(label, str(copy)))
-                continue
-            photo, image = copy
-            if isinstance(source, Boxed):  # a photo may give several, and `remove --shot` takes the start of an id
-                label = f"{photo.id[:8]} (a box in {label})"
-            if photo.id in known[name]:
-                report.duplicates.append(label)
-                continue
-            known[name].add(photo.id)
-            report.taken.append(label)
-            report.shared += [Shared(label, other) for other in self.gallery.classes_with(photo.id)]
-            vectors = embed_shot(image, self.bundle.preprocessing, self.backend)
-            shots.setdefault(name, []).append(_Shot(photo, path, vectors))
-        for name, report in reports.items():
-            report.shots = len(known[name])
-        return shots
-
-    def _copy(self, source: ImageSource | Boxed) -> tuple[Photo, Image.Image]:
-        copy = cut_out(source) if isinstance(source, Boxed) else shrink(source, self.crop)
-        if is_blank(self.bundle.preprocessing.pixels(copy)):
-            raise ImageError("is blank")
-        return encode(copy), copy
-
-    def _store(self, shots: Mapping[str, list[_Shot]]) -> None:
-        rows = [(name, shot) for name, taken in shots.items() for shot in taken]
-        what = repr(rows[0][0]) if len(shots) == 1 else f"{len(shots)} classes"
-        with self.gallery.database.transaction(write=True):
-            self.gallery.add(((name, shot.photo, shot.path) for name, shot in rows), f"enrol {what}")
-            Derived(self.gallery, self.bundle).put_vectors({shot.photo.id: shot.vectors for _, shot in rows})
-
-    def _batches(self, images: Images) -> Iterator[Batch]:
-        return embed_batches(images, self.bundle.preprocessing, self.crop, self.backend)
+    def _batches(
+        self, queries: Iterable[Query]
+    ) -> Iterator[tuple[list[tuple[Query, Decoded | ImageError]], list[Regions]]]:
+        """A few queries as they were read, and the regions of those that could be. Threads read on meanwhile."""
+        read = read_ahead(self.read, queries)
+        while batch := list(itertools.islice(read, self.backend.batch)):
+            yield batch, self.find([decoded for _, decoded in batch if not isinstance(decoded, ImageError)])
 
 
 def _named(source: ImageSource, error: ImageError) -> ImageError:

@@ -26,10 +26,10 @@ from fbn_runtime.bundle import Bundle
 from fbn_runtime.cli import main as edge
 from fbn_runtime.data.boxes import box_iou
 from fbn_runtime.data.datasets import read_scenes
-from fbn_runtime.detection.regions import PROPOSALS
 from fbn_runtime.gpu import device, engines, library
 from fbn_runtime.graphs.half import to_half
 from fbn_runtime.graphs.joining import join
+from fbn_runtime.head.regions import PROPOSALS
 from fbn_training.cli import main as train
 from fbn_training.detection.checkpoint import DetectorCheckpoint
 from fbn_training.detection.trainer import DetectorTrainer
@@ -128,6 +128,17 @@ def test_a_class_is_enrolled_from_the_main_object_of_each_photo(here):
 def test_boxes_are_in_the_whole_photo_whatever_is_cropped(here):
     Image.fromarray(np.pad(np.asarray(Image.open("query.png")), ((50, 0), (200, 0), (0, 0)))).save("query.png")
     assert_finds(predict("--crop", "200,50,680,410")["objects"], {"red": here["red"] + (200, 50, 200, 50)})
+
+
+def test_given_boxes_are_named_in_their_order_and_none_is_dropped(trained, here):
+    """The red box is given twice, and the corner holds only background."""
+    run(edge, "enroll", "--images", "shots")
+    boxes = [here[NEW], here["red"], here["red"], np.array([0, 0, 9, 9])]
+    objects = predict(*(f"--box={','.join(map(str, box))}" for box in boxes))["objects"]
+    assert [found["label"] for found in objects] == [NEW, "red", "red", None]
+    np.testing.assert_allclose([found["box"] for found in objects], boxes, atol=0.1)
+    with Recognizer(trained / "model.fbn", "gallery.db", "cpu") as fbn:
+        assert [each.as_json()["objects"][0] for each in fbn.predict([Boxed("query.png", b) for b in boxes])] == objects
 
 
 def test_text_csv_and_drawings(here):

@@ -10,8 +10,8 @@ from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.datasets import has_boxes, held_out_split, read_scenes
 from fbn_runtime.data.scenes import Label, Scene
 from fbn_runtime.data.yolo import boxes_for
-from fbn_runtime.detection.objects import Found
 from fbn_runtime.evaluation.average_precision import average_precision
+from fbn_runtime.head.detections import Detection
 from tests.bundles import save_photos
 from tests.detection.scenes import BASE, SIZE, save_coco, save_yolo, scenes
 
@@ -177,7 +177,7 @@ def test_average_precision_of_a_ranking_worked_by_hand():
     left, right, stray, crowd = Box(0, 0, 0.2, 0.2), Box(0.5, 0, 0.7, 0.2), Box(0.3, 0, 0.4, 0.1), Box(0, 0.5, 1, 1)
     scene = Scene(None, (Label("a", left), Label("a", right), Label("b", left)), (Label("a", crowd),))
     ranked = [left, stray, Box(0.1, 0.6, 0.2, 0.7), right]
-    found = [Found("a", 1 - place / 10, (), box) for place, box in enumerate(ranked)]
-    scores = average_precision([scene], [[*found, Found("absent", 1, (), left)]])
+    found = [Detection("a", 1 - place / 10, (), box) for place, box in enumerate(ranked)]
+    scores = average_precision([scene], [[*found, Detection("absent", 1, (), left)]])
     assert scores["a"].ap50 == pytest.approx((51 + 50 * 2 / 3) / 101) and scores["b"] == (0, 0, 1)
     assert average_precision([scene], [[]])["a"].ap50 == 0

@@ -11,10 +11,10 @@ from fbn_runtime import Boxed, FbnError, Prediction, Recognizer
 from fbn_runtime.data.boxes import WHOLE, box_iou, nms
 from fbn_runtime.data.datasets import read_scenes
 from fbn_runtime.data.images import read_area
-from fbn_runtime.detection.objects import Found
+from fbn_runtime.finders.detector import sheet
 from fbn_runtime.gallery.photos import box_of, cut_out
-from fbn_runtime.gallery.shots import sheet
-from fbn_runtime.live.events import Census
+from fbn_runtime.head.detections import Detection
+from fbn_runtime.live.events import Steadier
 from fbn_runtime.packs import import_packs, write_pack
 from fbn_training.detection.pooling import pool
 from fbn_training.detection.windows import Windows
@@ -89,11 +89,11 @@ def test_a_classifier_learns_what_is_inside_a_box_and_packs_keep_the_box(tmp_pat
         assert box_of(Image.open(io.BytesIO(second.gallery.photo(second.gallery.shots("pike")[0].id))))
 
 
-def test_a_census_tells_each_arrival_and_departure_once():
-    census, told = Census(3), []
+def test_each_arrival_and_departure_is_told_once():
+    steadier, told = Steadier(3), []
     for number, names in enumerate(["a", "a", "ab", "a", "aab", "ab", "ab", "b", "ab", "b", "b", "b", "", "", ""]):
-        if census.add([Prediction.of_scene(None, tuple(Found(name, 1, (), WHOLE) for name in names))]):
-            told.append((number, "".join(sorted(found.label for found in census.seen.objects))))
+        if steadier.add([Prediction.of(None, tuple(Detection(name, 1, (), WHOLE) for name in names))]):
+            told.append((number, "".join(sorted(found.label for found in steadier.seen.objects))))
     assert told == [(2, "a"), (5, "ab"), (10, "b"), (14, "")]
 
 

@@ -9,6 +9,8 @@ from PIL import Image
 
 from fbn_runtime import FbnError, ImageError, Recognizer
 from fbn_runtime.backends import open_backend
+from fbn_runtime.live.frames import Frame
+from fbn_runtime.live.watcher import Watcher
 from tests.bundles import BASE, encoded, make_bundle, photo, photos, save_photos
 
 QUERIES = [photo(kind, 900) for kind in ("cod", "eel", "pike", "perch", "tench")]
@@ -84,6 +86,11 @@ def test_a_backend_that_resizes_gets_the_whole_frames(fbn, gallery):
     images = [QUERIES[0], QUERIES[1][..., 0]]
     assert Recognizer(fbn.bundle, gallery, Resizing()).embed(images) == pytest.approx(fbn.embed(images), abs=1e-6)
     assert Resizing.shapes == [(32, 40, 3), (16, 16, 3)]
+
+    Resizing.shapes.clear()
+    frame = Frame(0, 0, QUERIES[0], fbn.bundle.preprocessing.view(QUERIES[0]))
+    (event,) = Watcher(Recognizer(fbn.bundle, gallery, Resizing()), steady=1).events([frame])
+    assert Resizing.shapes == [(32, 40, 3)] and event.seen.top[0].label == "cod"
 
 
 def test_a_bad_file_is_a_record_but_a_bad_array_is_raised(fbn, tmp_path):

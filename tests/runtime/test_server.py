@@ -6,12 +6,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from fbn_benchmarks.field.camera import LoopbackCamera
 from fbn_benchmarks.field.client import Client
 from fbn_runtime import Recognizer
+from fbn_runtime.data.inputs import Query
 from fbn_runtime.live.frames import Feed
 from fbn_runtime.live.lookout import Lookout
 from fbn_runtime.live.sources import Source
@@ -51,6 +53,21 @@ def test_the_api_does_what_the_commands_do(api, fbn):
     assert api.post("/api/undo").json() == {"undone": "remove 'pike'"}
 
 
+def test_boxes_and_keep_are_used(api, fbn):
+    pair = encoded(Image.fromarray(np.hstack([photo("cod", 1), photo("pike", 0)])), "PNG")
+    left, right = "0,0,40,32", "40,0,80,32"
+
+    def labels(**fields):
+        (answer,) = api.upload("/api/predict", [pair], box=[right, left], **fields).json()
+        assert [each["box"] for each in answer["objects"]] == [[40, 0, 80, 32], [0, 0, 40, 32]]
+        return [each["label"] for each in answer["objects"]]
+
+    assert labels() == [None, "cod"] and None not in labels(keep="1")
+    assert api.upload("/api/enroll", [pair], name="pike", box=right).json()["shots"] == 1
+    assert labels() == ["pike", "cod"]
+    assert "no area inside" in api.upload("/api/predict", [pair], box="90,0,99,9").json()[0]["error"]
+
+
 def test_bad_requests_get_one_line_and_change_nothing(api, gallery):
     bomb = encoded(Image.new("1", (9000, 9000)), "PNG")
     for reply, status, words in [
@@ -61,6 +78,16 @@ def test_bad_requests_get_one_line_and_change_nothing(api, gallery):
         (api.upload("/api/enroll", [bomb], name="a"), 413, "64 megapixels"),
         (api.upload("/api/predict", [bomb]), 413, "64 megapixels"),
         (api.upload("/api/predict", [b""] * 101), 413, "limit is 100"),
+        (api.upload("/api/predict", pngs("cod", 1), boxes="0,0,9,9"), 422, "boxes"),
+        (api.upload("/api/predict", pngs("cod", 1), box="9,0,0,9"), 422, "no box"),
+        (api.upload("/api/predict", pngs("cod", 1), box="0,0,inf,9"), 422, "no box"),
+        (api.upload("/api/predict", pngs("cod", 1), keep="0"), 422, "keep"),
+        (api.upload("/api/predict", pngs("cod", 1), keep="nan"), 422, "keep"),
+        (api.upload("/api/predict", [b""] * 100, box=["0,0,9,9"] * 4), 413, "limit is 300"),
+        (api.upload("/api/enroll", pngs("pike", 1), name="a", dryrun="true"), 422, "dryrun"),
+        (api.upload("/api/enroll", pngs("pike", 1), name="a", box=["0,0,9,9"] * 2), 422, "box"),
+        (api.upload("/api/enroll?dry_run=true", pngs("pike", 1), name="a"), 422, "dry_run"),
+        (api.post("/api/undo", steps=2), 422, "steps"),
         (api.send("POST", "/api/predict", b"raw", "image/jpeg"), 422, "images"),
         (api.send("POST", "/api/predict", b"--x\r\nbroken", "multipart/form-data; boundary=y"), 400, ""),
         (api.send("POST", "/api/rename", b"{", "application/json"), 422, "JSON"),
@@ -149,9 +176,9 @@ def test_requests_that_come_during_a_batch_make_the_next_one(fbn, monkeypatch):
 
     monkeypatch.setattr(fbn.backend, "embed", held)
     with Batcher(fbn) as batcher:
-        answers = [batcher.predict(lambda: images[0])]
+        answers = [batcher.predict(partial(Query, images[0]))]
         wait_until(lambda: sizes)
-        answers += [batcher.predict(partial(bytes, image)) for image in images[1:]]
+        answers += [batcher.predict(partial(Query, image)) for image in images[1:]]
         wait_until(lambda: batcher._decoded.qsize() == 8)
         go_on.set()
         assert [answer.result().top[0].label for answer in answers] == expected

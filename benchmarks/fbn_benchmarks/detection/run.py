@@ -11,10 +11,10 @@ from fbn_benchmarks.detection.methods import METHODS, Model, learn
 from fbn_benchmarks.detection.protocol import Protocol
 from fbn_runtime.console import Progress
 from fbn_runtime.data.scenes import Scene
-from fbn_runtime.detection.objects import Found, find_objects
-from fbn_runtime.detection.regions import Regions
 from fbn_runtime.evaluation.average_precision import Precision, average_precision
 from fbn_runtime.head.classifier import Head
+from fbn_runtime.head.detections import Detection
+from fbn_runtime.head.regions import Regions
 from fbn_training.detection.checkpoint import DetectorCheckpoint
 from fbn_training.detection.compressing import Session
 from fbn_training.detection.network import Detector
@@ -61,13 +61,13 @@ def score(
 ) -> dict[K, dict[str, Precision]]:
     """No method moves a box, so the first graph runs once a photo."""
     by_path, read, own = {scene.path: scene for scene in scenes}, [], detector.embedder
-    found: defaultdict[K, list[list[Found]]] = defaultdict(list)
+    found: defaultdict[K, list[list[Detection]]] = defaultdict(list)
     for path, pixels in detector.preprocessing.read_each(list(by_path), progress):
         read.append(by_path[path])
         proposals, objectness, features = detector.propose(detector.tensor(pixels)[None])
         described = detector.describe(features, proposals)
         for key, (detector.embedder, head) in models.items():
             regions = Regions(*(each.cpu().numpy() for each in (proposals, objectness, detector.embed(described))))
-            found[key].append([each._replace(top=()) for each in find_objects(regions, head, keep=1)])
+            found[key].append([each._replace(top=()) for each in head.detect([regions], keep=1)[0]])
     detector.embedder = own
     return {key: average_precision(read, guesses) for key, guesses in found.items()}

@@ -30,8 +30,9 @@ class Client:
     def post(self, path: str, **fields: Any) -> Reply:
         return self.send("POST", path, json.dumps(fields).encode(), "application/json")
 
-    def upload(self, path: str, images: Iterable[bytes], **fields: str) -> Reply:
-        parts = [(f'name="{name}"', value.encode()) for name, value in fields.items()]
+    def upload(self, path: str, images: Iterable[bytes], **fields: str | list[str]) -> Reply:
+        lists = {name: [value] if isinstance(value, str) else value for name, value in fields.items()}
+        parts = [(f'name="{name}"', value.encode()) for name, values in lists.items() for value in values]
         parts += [(f'name="images"; filename="{number}.jpg"', image) for number, image in enumerate(images)]
         head = f"--{_BOUNDARY}\r\nContent-Disposition: form-data; {{}}\r\n\r\n"
         pieces = [piece for names, content in parts for piece in (head.format(names).encode(), content, b"\r\n")]

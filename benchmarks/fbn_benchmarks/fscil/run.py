@@ -17,7 +17,8 @@ from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.evaluation.accuracy import calibration_error
 from fbn_runtime.gallery.head_cache import LiveHead
-from fbn_runtime.head.classifier import Decision, Head
+from fbn_runtime.head.classifier import Head
+from fbn_runtime.head.detections import Detection
 from fbn_runtime.head.whitening import Whitening
 
 OURS = "fbn"
@@ -54,7 +55,7 @@ class Run:
         base = [backend.embed(self._read(paths)) for paths in photos]
         self.peers = {name: peer(base, self.queries) for name, peer in installed_peers().items()}
         self._whitened: tuple[Whitening, np.ndarray] | None = None
-        self._at_first: list[Decision] = []
+        self._at_first: list[Detection] = []
 
     def measure(self, shots: int | None, draws: int) -> dict[str, Any]:
         """The figures of each head with the `official` shots, if there are any, and as a mean over random draws."""
@@ -93,7 +94,7 @@ class Run:
             tempfile.TemporaryDirectory() as folder,
             Recognizer(self.bundle, Path(folder, "g.db"), self.backend) as fbn,
         ):
-            head = LiveHead(self.bundle, fbn.gallery, self.backend, quietly)
+            head = LiveHead(self.bundle, fbn.gallery, fbn.intake, quietly)
             if not self.bundle.base:
                 fbn.enroll_classes(self.protocol.base)
             self._at_first = self._at_first or fbn.classify(upright)
@@ -118,7 +119,7 @@ class Run:
             "turned": by_class(turned[-1], self.truth).mean()
         }
 
-    def _unknowns(self, before: list[Decision], after: list[Decision]) -> Figures:
+    def _unknowns(self, before: list[Detection], after: list[Detection]) -> Figures:
         """Until they are enrolled, the new classes stand for unknown objects. Shares are of photos."""
         is_base = self.truth < self.protocol.seen[0]
         scores = np.array([decision.top[0].score for decision in before])

@@ -1,9 +1,21 @@
-"""A detector's two graphs on ONNX Runtime."""
+"""A detector as a backend, and its two graphs on ONNX Runtime."""
 
 import numpy as np
 
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
-from fbn_runtime.detection.regions import DetectorBackend, Regions
+from fbn_runtime.head.regions import Look, Regions, embed_main_objects
+
+
+class DetectorBackend:
+    """A `Backend` whose embedding of an image is that of its main object, and that can also `look` at all of them."""
+
+    batch = 1
+
+    def __init__(self, name: str, look: Look, precision: str = "fp32") -> None:
+        self.name, self.look, self.precision = name, look, precision
+
+    def embed(self, pixels: np.ndarray) -> np.ndarray:
+        return embed_main_objects(self.look, pixels)
 
 
 def open_detector(scene_graph: bytes, region_graph: bytes, device: str = "cpu") -> DetectorBackend:

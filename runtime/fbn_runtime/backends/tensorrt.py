@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fbn_runtime.backends import Backend
+from fbn_runtime.backends.detector import DetectorBackend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.gpu.device import open_gpu
 
@@ -30,14 +31,14 @@ class TensorRTBackend:
 
 
 def open_tensorrt(bundle: Bundle) -> Backend:
-    """The backend also has the `engine` that it runs."""
+    """But for a detector's, the backend also has the `engine` that it runs."""
     open_gpu()  # first, since the default backend comes here at every start, on any machine
 
     from fbn_runtime.gpu import engines
-    from fbn_runtime.gpu.detector import TensorRTDetector
+    from fbn_runtime.gpu.detector import joined_look
     from fbn_runtime.gpu.frames import FrameResizer
 
     engine, runner = engines.open_engine(bundle)
     if bundle.region_graph:
-        return TensorRTDetector(engine, runner)
+        return DetectorBackend("tensorrt", joined_look(runner), engine.precision)
     return TensorRTBackend(engine, runner, FrameResizer(bundle.preprocessing, runner), engines.MAX_BATCH)

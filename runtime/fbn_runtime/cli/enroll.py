@@ -9,13 +9,13 @@ import click
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, parse_region
 from fbn_runtime.console import count, echo
 from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.crops import Boxed
 from fbn_runtime.data.datasets import has_boxes, read_scenes
 from fbn_runtime.data.folders import class_folders, require_images
 from fbn_runtime.data.names import class_name
 from fbn_runtime.data.yolo import boxes_for
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery.enrolment import Enrolment
-from fbn_runtime.gallery.photos import Boxed
 
 
 @device_command("enroll")

@@ -16,9 +16,8 @@ from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.datasets import has_boxes, held_out_split, read_scenes
 from fbn_runtime.data.folders import class_folders
 from fbn_runtime.data.names import natural_order
-from fbn_runtime.errors import FbnError, ImageError
+from fbn_runtime.errors import FbnError
 from fbn_runtime.evaluation.accuracy import Evaluation
-from fbn_runtime.pipeline import Batch
 
 
 @device_command("evaluate")
@@ -62,18 +61,16 @@ def _evaluate_boxes(device: Device, data: Path, as_json: bool) -> None:
 
     scenes = read_scenes(data, held_out_split(data) or "train").scenes
     recognizer = device.open_recognizer(keep=1)
-    if not recognizer.bundle.region_graph:
+    if not recognizer.finder.proposes:
         raise FbnError(f"{data} holds boxes, and {device.model} names whole photos. Give it class folders.")
     device.note_absent_gallery()
     found = {}
-    for scene in progress_bar(scenes, "Evaluating"):
-        try:
-            view = recognizer.bundle.preprocessing.view(scene.path)
-        except ImageError as error:
-            echo(f"Skipped {scene.path}: it {error}.", err=True)
-            continue
-        (prediction,) = recognizer.judge(Batch.of([(scene.path, view)], recognizer.backend))
-        found[scene] = [each._replace(box=each.box.within(view.area)) for each in prediction.objects or ()]
+    predictions = recognizer.predict_each(scene.path for scene in scenes)
+    for scene, prediction in zip(progress_bar(scenes, "Evaluating"), predictions, strict=True):
+        if area := prediction.area:
+            found[scene] = [each._replace(box=each.box and each.box.within(area)) for each in prediction.detections]
+        else:
+            echo(f"Skipped {scene.path}: it {prediction.error}.", err=True)
     if not (scores := average_precision(list(found), found.values())):
         raise FbnError(f"{data} holds no usable image with a box.")
     classes = [{"name": name, **scores[name]._asdict()} for name in sorted(scores, key=natural_order)]

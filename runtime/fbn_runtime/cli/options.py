@@ -12,9 +12,8 @@ from fbn_runtime.backends import CHOICES
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Command, echo, progress_bar
 from fbn_runtime.data.boxes import Box
-from fbn_runtime.detection import objects
 from fbn_runtime.gallery import Gallery
-from fbn_runtime.head.classifier import KEEP
+from fbn_runtime.head.open_set import DETECTOR_KEEP, KEEP
 from fbn_runtime.recognizer import Recognizer
 
 PATH = click.Path(path_type=Path, readable=False)
@@ -82,6 +81,13 @@ def parse_region(_context: click.Context, _option: click.Parameter, text: str | 
     raise click.BadParameter(f"{text!r} is no region; expected LEFT,TOP,RIGHT,BOTTOM in pixels, as in 0,0,1920,1020.")
 
 
+def parse_boxes(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> list[Box]:
+    try:
+        return list(map(Box.parse, texts))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+
+
 crop_option = click.option(
     "--crop",
     metavar="LEFT,TOP,RIGHT,BOTTOM",
@@ -94,6 +100,6 @@ keep_option = click.option(
     "--keep",
     type=click.FloatRange(0, 1, min_open=True),
     help="The share of known objects that get a label. Less rejects more strangers; 1 labels all but blank frames. "
-    f"A detector reports boxes from a confidence of 1 − this.  [default: {KEEP}; for a detector {objects.KEEP}]",
+    f"A detector reports boxes from a confidence of 1 − this.  [default: {KEEP}; for a detector {DETECTOR_KEEP}]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -4,20 +4,21 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
 import click
 
-from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, keep_option
+from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, keep_option, parse_boxes
 from fbn_runtime.console import count, echo, progress_bar
 from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.crops import Boxed
 from fbn_runtime.data.folders import find_images, require_images
-from fbn_runtime.detection.objects import Found
+from fbn_runtime.data.inputs import Query
 from fbn_runtime.errors import FbnError
 from fbn_runtime.evaluation.drawing import save_drawing
-from fbn_runtime.prediction import Prediction
+from fbn_runtime.head.detections import Detection, Prediction
 
 # A spreadsheet needs the byte-order mark to read UTF-8.
 CSV_HEADER = "\N{ZERO WIDTH NO-BREAK SPACE}path,label,confidence,nearest,score,error"
@@ -25,14 +26,23 @@ CSV_HEADER = "\N{ZERO WIDTH NO-BREAK SPACE}path,label,confidence,nearest,score,e
 
 @device_command("predict")
 @click.argument("paths", nargs=-1, required=True, type=PATH, metavar="PATH...")
+@click.option(
+    "--box",
+    "boxes",
+    multiple=True,
+    metavar="LEFT,TOP,RIGHT,BOTTOM",
+    callback=parse_boxes,
+    help="Name what is in this box of each photo, in pixels. May be repeated.",
+)
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, for a spreadsheet.")
-@click.option("--draw", "folder", type=PATH, metavar="DIR", help="Save each photo there, with a detector's boxes.")
+@click.option("--draw", "folder", type=PATH, metavar="DIR", help="Save each photo there, with its boxes.")
 @keep_option
 @crop_option
 def predict(
     device: Device,
     paths: tuple[Path, ...],
+    boxes: list[Box],
     as_json: bool,
     as_csv: bool,
     folder: Path | None,
@@ -46,9 +56,11 @@ def predict(
         raise click.UsageError(f"--draw {folder} is among the photos to predict. Name a folder outside them.")
     images = require_images(paths)
     recognizer = device.open_recognizer(keep, crop)
-    finds = bool(recognizer.bundle.region_graph)
+    finds = bool(boxes) or recognizer.finder.proposes
     if folder and not finds:
-        raise FbnError(f"{device.model} names whole photos, and has no boxes for --draw. Train a detector for that.")
+        raise FbnError(
+            f"{device.model} names whole photos, and has no boxes for --draw. Give --box, or train a detector."
+        )
     describe = partial(_csv_lines, boxes=finds) if as_csv else _json_line if as_json else _text_lines
     device.note_absent_gallery()
     if as_csv:
@@ -56,7 +68,8 @@ def predict(
         echo(CSV_HEADER + ",left,top,right,bottom" * finds)
     total = sum(1 for _ in find_images(paths)) if sys.stderr.isatty() else None
     seen = failed = 0
-    for prediction in progress_bar(recognizer.predict_each(images), "Predicting", total):
+    queries = (Query(image, [Boxed(image, box) for box in boxes]) for image in images)
+    for _, prediction in progress_bar(recognizer.answer(queries), "Predicting", total):
         echo(describe(prediction))
         if folder and prediction.path and prediction.objects is not None:
             save_drawing(Path(prediction.path), prediction.objects, folder)
@@ -69,17 +82,15 @@ def predict(
 def _text_lines(prediction: Prediction) -> str:
     if prediction.error:
         return f"{prediction.path}\terror: it {prediction.error}"
-    if prediction.objects is None:
-        return f"{prediction.path}\t{_text(prediction)}"
-    lines = [f"{_text(found)}\t{','.join(f'{edge:.0f}' for edge in found.box)}" for found in prediction.objects]
-    return "\n".join(f"{prediction.path}\t{line}" for line in lines or ["(nothing)"])
+    return "\n".join(f"{prediction.path}\t{line}" for line in [*map(_text, prediction.detections)] or ["(nothing)"])
 
 
-def _text(answer: Prediction | Found) -> str:
-    if answer.label is not None:
-        return f"{answer.label}\t{answer.confidence:.0%}"
-    nearest = f"nearest: {answer.top[0].label}" if answer.top else "no class is enrolled yet"
-    return f"unknown\t({nearest})"
+def _text(found: Detection) -> str:
+    box = "\t" + ",".join(f"{edge:.0f}" for edge in found.box) if found.box else ""
+    if found.label is not None:
+        return f"{found.label}\t{found.confidence:.0%}{box}"
+    nearest = f"nearest: {found.top[0].label}" if found.top else "no class is enrolled yet"
+    return f"unknown\t({nearest}){box}"
 
 
 def _json_line(prediction: Prediction) -> str:
@@ -88,8 +99,7 @@ def _json_line(prediction: Prediction) -> str:
 
 def _csv_lines(prediction: Prediction, boxes: bool) -> str:
     lines = []
-    answers: Sequence[Prediction | Found] = prediction.objects or [prediction]
-    for answer in answers:
+    for answer in prediction.detections or [Detection(None, 0.0, ())]:
         nearest, score = answer.top[0] if answer.top else (None, None)
         confidence = None if prediction.error else answer.confidence
         edges = (answer.box or [None] * 4) if boxes else []

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,15 @@ class Box(NamedTuple):
     right: float
     bottom: float
 
+    @classmethod
+    def parse(cls, text: str) -> "Box":
+        """As a detector may give it: with fractions, or past the photo's edge. Raises ValueError."""
+        with suppress(TypeError, ValueError):
+            box = cls(*map(float, text.split(",")))
+            if all(map(math.isfinite, box)) and box.left < box.right and box.top < box.bottom:
+                return box
+        raise ValueError(f"{text!r} is no box; expected LEFT,TOP,RIGHT,BOTTOM in pixels, as in 40,30,220.5,160")
+
     def clipped(self) -> "Box | None":
         """Of a box in shares, the part that is inside the photo, if there is one."""
         box = Box(*(min(max(edge, 0.0), 1.0) for edge in self))
@@ -27,6 +37,9 @@ class Box(NamedTuple):
     def whole_pixels(self) -> tuple[int, int, int, int]:
         """Of a box in pixels, the edges of all that it touches."""
         return math.floor(self.left), math.floor(self.top), math.ceil(self.right), math.ceil(self.bottom)
+
+    def rounded(self, digits: int) -> "Box":
+        return Box(*(round(edge, digits) for edge in self))
 
     def scaled(self, width: float, height: float) -> "Box":
         return Box(self.left * width, self.top * height, self.right * width, self.bottom * height)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fbn_runtime.data.names import natural_order
-from fbn_runtime.prediction import Prediction
+from fbn_runtime.head.detections import Prediction
 
 UNKNOWN = "(unknown)"
 

@@ -8,7 +8,7 @@ from faster_coco_eval import COCO, COCOeval_faster
 
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.scenes import Scene
-from fbn_runtime.detection.objects import Found
+from fbn_runtime.head.detections import Detection
 
 
 class Precision(NamedTuple):
@@ -19,7 +19,7 @@ class Precision(NamedTuple):
     boxes: int
 
 
-def average_precision(scenes: Sequence[Scene], guesses: Iterable[Iterable[Found]]) -> dict[str, Precision]:
+def average_precision(scenes: Sequence[Scene], guesses: Iterable[Iterable[Detection]]) -> dict[str, Precision]:
     """For each class that has a box in `scenes`. Each scene has its `guesses`, with boxes as shares like its own."""
     names = [label.name for scene in scenes for label in scene.labels]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names), 1)}
@@ -30,9 +30,10 @@ def average_precision(scenes: Sequence[Scene], guesses: Iterable[Iterable[Found]
         for label in labels
     ]
     found = [
-        (image, name, box, {"iscrowd": 0, "score": confidence})
+        (image, each.label, each.box, {"iscrowd": 0, "score": each.confidence})
         for image, guessed in enumerate(guesses, 1)
-        for name, confidence, _, box in guessed
+        for each in guessed
+        if each.label and each.box
     ]
     if not numbers:
         return {}

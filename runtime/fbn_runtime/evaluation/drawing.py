@@ -8,27 +8,28 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
+from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.images import ImageSource, read_image
-from fbn_runtime.detection.objects import Found
+from fbn_runtime.head.detections import Detection
 
 
-def draw(source: ImageSource, objects: Iterable[Found]) -> Image.Image:
+def draw(source: ImageSource, objects: Iterable[Detection]) -> Image.Image:
     """An upright copy. A class has the same colour in every photo."""
     image = read_image(source).copy()
     pen, line = ImageDraw.Draw(image), max(round(max(image.size) / 400), 1)
     font = ImageFont.load_default(6 + 5 * line)
-    for found in reversed(list(objects)):  # the surest on top
-        colour = _colour(found.label)
-        text = f"{found.label} {found.confidence:.0%}"
+    for found in reversed(list(objects)):  # the first on top
+        box, label = found.box or Box(0, 0, *image.size), found.label or "unknown"
+        colour, text = _colour(label), f"{label} {found.confidence:.0%}" if found.label else label
         _, _, width, height = font.getbbox(text)
-        left, top = min(found.box.left, image.width - width - 2 * line), max(found.box.top - height - line, 0)
-        pen.rectangle(found.box, outline=colour, width=line)
+        left, top = min(box.left, image.width - width - 2 * line), max(box.top - height - line, 0)
+        pen.rectangle(box, outline=colour, width=line)
         pen.rectangle((left, top, left + width + 2 * line, top + height + line), fill=colour)
         pen.text((left + line, top), text, "black", font)
     return image
 
 
-def save_drawing(photo: Path, objects: Iterable[Found], folder: Path) -> None:
+def save_drawing(photo: Path, objects: Iterable[Detection], folder: Path) -> None:
     """As a JPEG of the photo's name. No file is replaced: a name that is taken gets a number."""
     folder.mkdir(parents=True, exist_ok=True)
     names = (folder / f"{photo.stem}{f'-{number}' if number > 1 else ''}.jpg" for number in itertools.count(1))

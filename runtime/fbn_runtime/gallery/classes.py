@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from PIL import Image
+
+from fbn_runtime.data.images import read_image
 from fbn_runtime.data.names import class_name, natural_order
-from fbn_runtime.errors import FbnError
+from fbn_runtime.errors import FbnError, ImageError
 from fbn_runtime.gallery.database import Database
-from fbn_runtime.gallery.photos import Photo
+from fbn_runtime.gallery.photos import Photo, box_of
 
 UNDO_DEPTH = 100
 REVISIONS_KEPT = 1000
@@ -102,6 +105,16 @@ class Gallery:
         with self.database.transaction() as db:
             row = db.execute("SELECT png FROM photos WHERE id = ?", [photo]).fetchone()
         return row[0] if row else None
+
+    def copy(self, photo: str) -> Image.Image | None:
+        """`photo`, decoded."""
+        if (png := self.photo(photo)) is None:
+            return None
+        try:
+            box_of(copy := read_image(png))
+        except ImageError as error:
+            raise self.database.damaged(f"the stored photo {photo} {error}") from error
+        return copy
 
     def add(self, shots: Iterable[tuple[str, Photo, str | None]], summary: str) -> None:
         """Add each (class, photo, source) that is not there yet, as one change."""

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fbn_runtime.head.classifier import Candidate, Head
+from fbn_runtime.head.classifier import Head
+from fbn_runtime.head.detections import Candidate
 from fbn_runtime.head.prototypes import Prototype, Table
 from fbn_runtime.head.whitening import unit
 

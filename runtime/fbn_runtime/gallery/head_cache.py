@@ -7,18 +7,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fbn_runtime.backends import Backend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Progress
-from fbn_runtime.data.images import read_image
-from fbn_runtime.errors import ImageError
 from fbn_runtime.gallery import Gallery, Revision
 from fbn_runtime.gallery.database import GalleryUnwritable
 from fbn_runtime.gallery.derived import Derived
-from fbn_runtime.gallery.shots import embed_shot
+from fbn_runtime.gallery.shots import Intake
 from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.classifier import Head
-from fbn_runtime.head.fitting import calibrate, distinct
+from fbn_runtime.head.fitting import calibrate, without_near_copies
 from fbn_runtime.head.prototypes import Prototype
 
 # Without base classes, the head is fitted to at most so many shots.
@@ -46,8 +43,8 @@ class _NotEmbedded(Exception):
 class LiveHead:
     """The head is a function of the bundle and of the gallery's contents. One thread at a time may use it."""
 
-    def __init__(self, bundle: Bundle, gallery: Gallery, backend: Backend, progress: Progress) -> None:
-        self._bundle, self._gallery, self._backend, self._progress = bundle, gallery, backend, progress
+    def __init__(self, bundle: Bundle, gallery: Gallery, intake: Intake, progress: Progress) -> None:
+        self._bundle, self._gallery, self._intake, self._progress = bundle, gallery, intake, progress
         self._derived = Derived(gallery, bundle)
         self._base = bundle.base.prototypes() if bundle.base else {}
         self._base_id = _digest(bundle.base.calibration.arrays().values()) if bundle.base else ""
@@ -118,7 +115,9 @@ class LiveHead:
             return head_id, self._head.calibration
         if (calibration := self._derived.calibration(head_id)) is None:
             self._require(photo for photos in classes for photo in photos)
-            calibration = calibrate([distinct(self._vectors(photos)) for photos in sample], self._bundle.width)
+            calibration = calibrate(
+                [without_near_copies(self._vectors(photos)) for photos in sample], self._bundle.width
+            )
             self._unsaved.calibration = calibration if sample else None
         else:
             self._unsaved.calibration = None
@@ -149,13 +148,10 @@ class LiveHead:
         log.info("Embedding %d stored shots with this model, once.", len(photos))
         gone = set()
         for photo in self._progress(photos, "Embedding", len(photos)):
-            if (png := self._gallery.photo(photo)) is None:
+            if (copy := self._gallery.copy(photo)) is None:
                 gone.add(photo)
-                continue
-            try:
-                self._unsaved.vectors[photo] = embed_shot(read_image(png), self._bundle.preprocessing, self._backend)
-            except ImageError as error:
-                raise self._gallery.database.damaged(f"the stored photo {photo} {error}") from error
+            else:
+                self._unsaved.vectors[photo] = self._intake.embed(copy)
         return gone
 
     def _save(self) -> None:

@@ -3,12 +3,12 @@
 import hashlib
 import io
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from PIL import Image, PngImagePlugin
 
 from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.crops import Boxed, crop
 from fbn_runtime.data.images import ImageSource, read_image, size_of
 from fbn_runtime.errors import ImageError
 
@@ -16,15 +16,6 @@ LONG_SIDE = 448
 SHORT_SIDE = 256  # a panorama is squeezed to keep this much, as networks stretch it to a square anyway
 BOX = "fbn box"  # the PNG text chunk that says where the object is
 MARGIN = 1.0  # around a box, as a share of its longer side: a detector looks at an object's surroundings too
-
-
-@dataclass(frozen=True)
-class Boxed:
-    """One object in an image. `box` is its left, top, right and bottom in pixels, or in `shares` of the sides."""
-
-    image: ImageSource
-    box: tuple[float, float, float, float]
-    shares: bool = False
 
 
 class Photo(NamedTuple):
@@ -43,23 +34,20 @@ class Photo(NamedTuple):
             return False
 
 
-def shrink(source: ImageSource, crop: Box | None = None) -> Image.Image:
-    return _reduced(read_image(source, SHORT_SIDE, crop))
+def shrink(source: ImageSource, area: Box | None = None) -> Image.Image:
+    return _reduced(read_image(source, SHORT_SIDE, area))
 
 
 def cut_out(shot: Boxed) -> Image.Image:
     """`shrink` for the object and its surroundings. The copy records where the object is."""
     image = read_image(shot.image)
-    box = Box(*shot.box) if shot.shares else Box(*shot.box).scaled(1 / image.width, 1 / image.height)
-    if not (inside := box.clipped()):
-        raise ImageError(f"is {image.width}×{image.height} pixels, and the box has no area inside it")
-    left, top, right, bottom = inside = inside.scaled(*image.size)
+    left, top, right, bottom = inside = shot.locate(*image.size)
     margin = MARGIN * max(right - left, bottom - top)
     window = Box(
         *(max(math.floor(edge - margin), 0) for edge in (left, top)),
         *(min(math.ceil(edge + margin), side) for edge, side in zip((right, bottom), image.size, strict=True)),
     )
-    copy = _reduced(image.crop(window))
+    copy = _reduced(crop(image, window))
     copy.info[BOX] = ",".join(f"{edge:.4f}" for edge in inside.within(window))
     return copy
 
@@ -79,10 +67,7 @@ def box_of(copy: Image.Image) -> Box | None:
 
 def object_in(copy: Image.Image) -> Image.Image:
     """What is inside its box, or all of it."""
-    if not (box := box_of(copy)):
-        return copy
-    left, top, right, bottom = box.scaled(*copy.size)
-    return copy.crop((math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)))
+    return crop(copy, box.scaled(*copy.size)) if (box := box_of(copy)) else copy
 
 
 def _reduced(image: Image.Image) -> Image.Image:

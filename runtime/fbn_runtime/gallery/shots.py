@@ -1,49 +1,91 @@
-"""From the copy of a shot that a gallery keeps to its embeddings, for either kind of model."""
+"""Shots on their way into a gallery: read, embedded and stored."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from fbn_runtime.backends import Backend
-from fbn_runtime.data.boxes import WHOLE, Box
-from fbn_runtime.data.views import embed_views
-from fbn_runtime.detection.regions import DetectorBackend
-from fbn_runtime.gallery.photos import box_of, object_in
-from fbn_runtime.preprocessing import Preprocessing
-
-OBJECT_SIDES = (1 / 4, 1 / 8)  # of a detector's input: the sizes at which it is shown a shot's object
-
-
-def embed_shot(copy: Image.Image, preprocessing: Preprocessing, backend: Backend) -> np.ndarray:
-    """(views, D). In a batch of its own, so that other shots cannot change its last bits."""
-    if not isinstance(backend, DetectorBackend):
-        return embed_views(backend.embed, preprocessing.pixels(object_in(copy))[None], preprocessing.views)[0]
-    box = box_of(copy) or main_box(copy, preprocessing, backend)
-    return backend.look(*sheet(copy, box, preprocessing.size)).vectors
+from fbn_runtime.bundle import Bundle
+from fbn_runtime.console import Progress
+from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.crops import Boxed
+from fbn_runtime.data.images import ImageSource, path_of
+from fbn_runtime.errors import ImageError
+from fbn_runtime.finders import Finder
+from fbn_runtime.gallery.classes import Gallery
+from fbn_runtime.gallery.derived import Derived
+from fbn_runtime.gallery.enrolment import Enrolment, Shared, Skipped
+from fbn_runtime.gallery.photos import Photo, box_of, cut_out, encode, shrink
+from fbn_runtime.preprocessing import is_blank, read_ahead
 
 
-def main_box(image: Image.Image, preprocessing: Preprocessing, backend: DetectorBackend) -> Box:
-    regions = backend.look(preprocessing.pixels(image), None)
-    return Box(*regions.boxes[regions.prominence().argmax()].tolist()).clipped() or WHOLE
+class Shot(NamedTuple):
+    """The stored copy of a photo of the class `name`, the `path` that it came from, and its `vectors` (views, D)."""
+
+    name: str
+    photo: Photo
+    path: str | None
+    vectors: np.ndarray
 
 
-def sheet(copy: Image.Image, box: Box, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """One image that shows the object at each of `OBJECT_SIDES`, as it is and mirrored, and its boxes there.
+class Intake:
+    """Every model embeds the copy that the gallery keeps, so enrolling, importing and changing models all agree."""
 
-    So a close-up teaches what the object looks like from afar, for the price of one pass.
-    """
-    corners = np.reshape(box.scaled(*copy.size), (2, 2))
-    half, extent = size // 4, np.ptp(corners, axis=0)
-    rows, boxes = [], []
-    for row, side in enumerate(OBJECT_SIDES):
-        zoom = side * size / max(extent.max(), 1)
-        low = np.maximum(corners.mean(0) - half / zoom, 0)
-        high = np.minimum(corners.mean(0) + half / zoom, copy.size)
-        before = np.rint(half - (corners.mean(0) - low) * zoom).astype(int).clip(0, 2 * half - 1)
-        shown = np.rint((high - low) * zoom).astype(int).clip(1, 2 * half - before)
-        pixels = np.asarray(copy.resize(tuple(shown.tolist()), Image.Resampling.BICUBIC, (*low, *high)))
-        margins = np.column_stack([before, 2 * half - before - shown])[::-1]
-        cell = np.pad(pixels, (*margins, (0, 0)), "edge")
-        rows.append(np.hstack([cell, cell[:, ::-1]]))
-        centres = (np.array([[0, row], [1, row]]) + 0.5) / 2
-        boxes.append(np.hstack([centres - extent * zoom / size / 2, centres + extent * zoom / size / 2]))
-    return np.vstack(rows), np.vstack(boxes).astype(np.float32)
+    def __init__(self, gallery: Gallery, bundle: Bundle, finder: Finder, progress: Progress) -> None:
+        self._gallery, self._bundle, self._finder, self._progress = gallery, bundle, finder, progress
+
+    def embed(self, copy: Image.Image) -> np.ndarray:
+        """(views, D)."""
+        return self._finder.embed_shot(copy, box_of(copy), self._bundle.preprocessing.pixels(copy))
+
+    def take(
+        self, sources: Mapping[str, Sequence[ImageSource | Boxed]], crop: Box | None
+    ) -> tuple[list[Shot], list[Enrolment]]:
+        """The shots that are usable and new, and a report on each class."""
+        known = {name: {shot.id for shot in self._gallery.shots(name)} for name in sources}
+        reports, shots = {name: Enrolment(name) for name in sources}, []
+        places = [(name, number) for name, images in sources.items() for number in range(1, len(images) + 1)]
+        copies = read_ahead(partial(self._read, crop), itertools.chain(*sources.values()))
+        for (name, number), (source, read) in zip(
+            self._progress(places, "Enrolling", len(places)), copies, strict=True
+        ):
+            report, path = reports[name], path_of(source.image if isinstance(source, Boxed) else source)
+            label = path or f"image {number}"
+            if isinstance(read, ImageError):
+                report.skipped.append(Skipped(label, str(read)))
+                continue
+            photo, copy, pixels = read
+            if isinstance(source, Boxed):  # a photo may give several, and `remove --shot` takes the start of an id
+                label = f"{photo.id[:8]} (a box in {label})"
+            if photo.id in known[name]:
+                report.duplicates.append(label)
+                continue
+            known[name].add(photo.id)
+            report.taken.append(label)
+            report.shared += [Shared(label, other) for other in self._gallery.classes_with(photo.id)]
+            shots.append(Shot(name, photo, path, self._finder.embed_shot(copy, box_of(copy), pixels)))
+        for name, report in reports.items():
+            report.shots = len(known[name])
+        return shots, list(reports.values())
+
+    def store(self, shots: Iterable[Shot], summary: str) -> None:
+        """As one change."""
+        vectors = {}
+
+        def rows() -> Iterable[tuple[str, Photo, str | None]]:  # one at a time, as a pack may outgrow the memory
+            for shot in shots:
+                vectors[shot.photo.id] = shot.vectors
+                yield shot.name, shot.photo, shot.path
+
+        with self._gallery.database.transaction(write=True):
+            self._gallery.add(rows(), summary)
+            Derived(self._gallery, self._bundle).put_vectors(vectors)
+
+    def _read(self, crop: Box | None, source: ImageSource | Boxed) -> tuple[Photo, Image.Image, np.ndarray]:
+        copy = cut_out(source) if isinstance(source, Boxed) else shrink(source, crop)
+        if is_blank(pixels := self._bundle.preprocessing.pixels(copy)):
+            raise ImageError("is blank")
+        return encode(copy), copy, pixels

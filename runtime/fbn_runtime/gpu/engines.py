@@ -8,6 +8,7 @@ import time
 import zipfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,9 +22,10 @@ from fbn_runtime.data.views import Embed
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gpu import library
 from fbn_runtime.gpu.builder import MAX_BATCH, build_plan
-from fbn_runtime.gpu.detector import TensorRTDetector
+from fbn_runtime.gpu.detector import joined_look
 from fbn_runtime.gpu.device import open_gpu
 from fbn_runtime.gpu.runner import BATCHES, Runner
+from fbn_runtime.head.regions import embed_main_objects
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -157,14 +159,14 @@ def _build(bundle: Bundle, model: "ModelProto", precision: str) -> Engine:
     except FbnError as error:
         return replace(engine, not_run=str(error))
     runner, difference = _checked(bundle, engine)
-    seconds = _latency(_embed(bundle, engine, runner), bundle)
+    seconds = _latency(_embed(bundle, runner), bundle)
     return replace(engine, error=difference, seconds=seconds, runtime_cache=runner.runtime_cache())
 
 
 def _checked(bundle: Bundle, engine: Engine) -> tuple[Runner, float]:
     """The probes go through every execution context, since an engine can be wrong at one batch size alone."""
     runner = Runner(engine.plan, engine.runtime_cache)
-    embed, probes, errors = _embed(bundle, engine, runner), len(bundle.probe_pixels), []
+    embed, probes, errors = _embed(bundle, runner), len(bundle.probe_pixels), []
     for batch in (1,) if bundle.region_graph else BATCHES:
         for rows in (np.arange(probes + -probes % batch) % probes).reshape(-1, batch):  # full, to check every row
             pixels, expected = bundle.probe_pixels[rows], bundle.probe_embeddings[rows]
@@ -173,8 +175,8 @@ def _checked(bundle: Bundle, engine: Engine) -> tuple[Runner, float]:
     return runner, max(errors)
 
 
-def _embed(bundle: Bundle, engine: Engine, runner: Runner) -> Embed:
-    return TensorRTDetector(engine, runner).embed if bundle.region_graph else runner.run
+def _embed(bundle: Bundle, runner: Runner) -> Embed:
+    return partial(embed_main_objects, joined_look(runner)) if bundle.region_graph else runner.run
 
 
 def _latency(embed: Embed, bundle: Bundle) -> float:

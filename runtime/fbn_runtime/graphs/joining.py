@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import ModelProto, TensorProto, compose, helper, numpy_helper, shape_inference
 
-from fbn_runtime.detection.regions import PROPOSALS
+from fbn_runtime.head.regions import PROPOSALS
 
 INNER = "regions/"
 

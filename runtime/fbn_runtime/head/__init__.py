@@ -1,1 +1,1 @@
-"""From embeddings to labels: whitening, prototypes, the unknown rule and their fitting. It runs no network."""
+"""From regions to detections: whitening, prototypes, the unknown rule and their fitting. It runs no network."""

@@ -1,43 +1,23 @@
-"""The head: from embeddings to a label, a confidence and a ranking."""
+"""The head: from regions to detections."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
+from fbn_runtime.data.boxes import Box, nms
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.calibration import Calibration
-from fbn_runtime.head.prototypes import Table
-
-KEEP = 0.95
-NONE_OF_THESE = 0.99  # "none of these" scores what this share of known objects reach
-
-
-class Candidate(NamedTuple):
-    label: str
-    score: float
-
-
-@dataclass(frozen=True)
-class Decision:
-    """`label` is None for an unknown object. `confidence` is the chance that `top[0]` is right."""
-
-    label: str | None
-    confidence: float
-    top: tuple[Candidate, ...]
-
-
-def confidence(scores: np.ndarray, none: np.ndarray, temperature: np.ndarray) -> np.ndarray:
-    """The first place's share of a softmax over ranked `scores` (N, K) and the score of `none` (N,)."""
-    gaps = np.column_stack([scores, none]) - scores[:, :1]
-    return 1 / np.exp(np.minimum(gaps * temperature[..., None], 50)).sum(-1)
+from fbn_runtime.head.detections import Candidate, Detection
+from fbn_runtime.head.open_set import KEEP, Rule, confidence, contenders
+from fbn_runtime.head.prototypes import Ranking, Table
+from fbn_runtime.head.regions import Regions
 
 
 class Head:
     def __init__(self, calibration: Calibration) -> None:
         self.calibration = calibration
         self.table = Table(calibration.noise, calibration.width)
-        self._levels: dict[tuple[int, float], tuple[float, float, float]] = {}
+        self._rules: dict[tuple[int, float, bool], Rule] = {}
 
     @classmethod
     def from_base(cls, base: BaseStatistics) -> "Head":
@@ -50,27 +30,55 @@ class Head:
     def names(self) -> list[str]:
         return self.table.names
 
-    def decide(self, embeddings: np.ndarray, keep: float = KEEP) -> list[Decision]:
-        """A decision for each of (N, D), such that about `keep` of the known objects get a label."""
-        if not self.names or not len(embeddings):
-            return [Decision(None, 0.0, ())] * len(embeddings)
-        indices, scores = self.table.rank(self.calibration.whitening(embeddings, self.table.is_large))
-        tops = [self.candidates(*ranked) for ranked in zip(indices.tolist(), scores.tolist(), strict=True)]
-        threshold, none, temperature = np.array([self._level(self.table.photos(top[0].label), keep) for top in tops]).T
-        known, chances = scores[:, 0] >= threshold, confidence(scores, none, temperature)
-        return [
-            Decision(top[0].label if accepted else None, chance, top)
-            for top, accepted, chance in zip(tops, known.tolist(), chances.tolist(), strict=True)
-        ]
+    def rank(self, vectors: np.ndarray) -> Ranking:
+        return self.table.rank(self.calibration.whitening(vectors, self.table.is_large))
 
-    def _level(self, shots: int, keep: float) -> tuple[float, float, float]:
-        """The threshold, the score of "none of these" and the temperature, for a winner of so many photos."""
-        if (shots, keep) not in self._levels:
-            at, temperature = self.calibration.threshold, self.calibration.temperature(shots)
-            self._levels[shots, keep] = at(shots, keep) if keep < 1 else -np.inf, at(shots, NONE_OF_THESE), temperature
-        return self._levels[shots, keep]
+    def decide(self, embeddings: np.ndarray, keep: float = KEEP) -> list[Detection]:
+        """`detect` for (N, D) that each stand for a whole photo."""
+        whole = Regions(np.empty((len(embeddings), 4)), None, embeddings, area=None, certain=True)
+        return self.detect([whole], keep)[0]
 
-    def candidates(self, indices: list[int], scores: list[float]) -> tuple[Candidate, ...]:
+    def detect(self, images: Sequence[Regions], keep: float = KEEP) -> list[list[Detection]]:
+        """For each image, its certain regions in their order, or the proposals that get a label, the best first."""
+        if not images:
+            return []
+        indices, scores = self.rank(np.concatenate([regions.vectors for regions in images]))  # in one product
+        detections, stop = [], 0
+        for regions in images:
+            start, stop = stop, stop + len(regions.vectors)
+            detections.append(self._detect(regions, Ranking(indices[start:stop], scores[start:stop]), keep))
+        return detections
+
+    def _detect(self, regions: Regions, ranking: Ranking, keep: float) -> list[Detection]:
+        count = len(regions.vectors)
+        known, confidences = np.zeros(count, bool), np.zeros(count)
+        rows: Sequence[int] = range(count if regions.certain else 0)
+        if ranking.scores.size:
+            scores, winners = contenders(ranking.scores, regions.objectness), ranking.indices[:, 0]
+            rules = [self._rule(winner, keep, regions.objectness is not None) for winner in winners.tolist()]
+            threshold, none, temperature = np.array(rules).T
+            known, confidences = scores[:, 0] >= threshold, confidence(scores, none, temperature)
+            for row in regions.blank:
+                known[row], confidences[row] = False, 0
+            if not regions.certain:
+                rows = nms(regions.boxes, scores[:, 0], winners, known)
+        detections = []
+        for row in rows:
+            top = self._candidates(ranking.indices[row].tolist(), ranking.scores[row].tolist())
+            box = regions.area and Box(*regions.boxes[row].tolist()).placed(regions.area)
+            detections.append(Detection(top[0].label if known[row] else None, float(confidences[row]), top, box))
+        return detections
+
+    def _rule(self, winner: int, keep: float, with_objectness: bool) -> Rule:
+        key = self.table.photos(self.names[winner]), keep, with_objectness
+        if key not in self._rules:
+            if len(self._rules) > 1000:  # a server's clients may each choose a `keep`
+                self._rules.clear()
+            self._rules[key] = Rule.of(self.calibration, *key)
+        return self._rules[key]
+
+    def _candidates(self, indices: list[int], scores: list[float]) -> tuple[Candidate, ...]:
         """Names settle a tie, so that the order of enrolment does not."""
-        candidates = map(Candidate, (self.names[index] for index in indices), scores)
-        return tuple(sorted(candidates, key=lambda candidate: (-candidate.score, candidate.label)))
+        names = self.names
+        ranked = sorted([(-score, names[index]) for index, score in zip(indices, scores, strict=True)])
+        return tuple([Candidate(name, -score) for score, name in ranked])

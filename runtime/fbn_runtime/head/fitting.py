@@ -12,7 +12,7 @@ from fbn_runtime.data.views import Embed, embed_views
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.calibration import NO_THRESHOLD, SHARES, Calibration
-from fbn_runtime.head.classifier import NONE_OF_THESE, confidence
+from fbn_runtime.head.open_set import NONE_OF_THESE, confidence
 from fbn_runtime.head.prototypes import Prototype, Table
 from fbn_runtime.head.whitening import Whitening
 from fbn_runtime.preprocessing import Preprocessing
@@ -21,10 +21,24 @@ T = TypeVar("T")
 
 FOLDS = 3
 SHOTS = (1, 2, 5, 20)  # the enrolments that are rehearsed
-DRAWS = 8
-FAMILIARITY = 0.5  # deviations by which a trained network scores its own classes above truly new ones
+DRAWS = 8  # of the shots of each
+CLIP_GAP = 12  # one photo in so many is left out on each side of the held ones, as neighbours share a clip
+CENTRED_CLASSES = 9  # the mean of fewer holds much of each one's own signal, so only a share of it is taken away
 NEAR_COPY = 0.75  # squared distance, as a share of the variance among a photo's own views
-ENOUGH = 100  # held-out photos from which on their scores' quantiles are taken as they are
+
+# From the scores of held-out photos to thresholds.
+FAMILIARITY = 0.5  # deviations by which a trained network scores its own classes above truly new ones
+ENOUGH = 100  # photos from which on their quantiles are taken as they are; fewer lean on a normal curve
+PRIOR_SPREAD = 0.3  # a guess at that curve's deviation, as a share of the mean score's distance from 1
+PRIOR_PHOTOS = 2  # the guess weighs as so many photos, or two like scores would give a curve with no width
+LEAST_DISTANCE = 0.02  # from 1, since a mean score can reach it
+TAIL_PHOTOS = 3  # n photos widen the tails by this / n, as Student's t does for a deviation that is estimated
+
+# From the same scores to a temperature.
+LOGITS_A_DEVIATION = 2  # where the search is centred, so that it suits scores of any spread
+LOG_FACTORS = np.linspace(-2, 2, 41)  # by which it departs from there
+TEMPERATURE_PRIOR = 0.1  # on the squared factor; without it, photos that are all right would ask for certainty
+UNFITTED_TEMPERATURE = 8.0  # with nothing held out: mild, so that a lead of 0.25 is about 88% sure
 
 
 class Allowance(NamedTuple):
@@ -83,8 +97,8 @@ def spread(items: Sequence[T], most: int) -> list[T]:
     return [items[index] for index in np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]
 
 
-def distinct(vectors: np.ndarray) -> np.ndarray:
-    """(photos, views, D) without near-copies, which would pass for proof that the class hardly varies."""
+def without_near_copies(vectors: np.ndarray) -> np.ndarray:
+    """Of (photos, views, D). Near-copies would pass for proof that the class hardly varies."""
     limit = NEAR_COPY * vectors.var(1).sum(-1).mean()
     kept = [0]
     for index in range(1, len(vectors)):
@@ -97,7 +111,7 @@ def calibrate(
     classes: Sequence[np.ndarray], width: int, unseen: Sequence[np.ndarray] | None = None, correction: float = 1.0
 ) -> Calibration:
     """From each class's (photos, views, D) in file order, and perhaps its `unseen` (photos, D)."""
-    centring = min((len(classes) - 1) / 8, 1)  # the mean of a few classes holds much of each one's own signal
+    centring = min((len(classes) - 1) / (CENTRED_CLASSES - 1), 1)
     trials: dict[int, list[_Trial]] = {}
     for fold in range(FOLDS):
         for shots, trial in _rehearse(classes, width, centring, correction, unseen, fold):
@@ -106,7 +120,7 @@ def calibrate(
     levels = sorted(trials)
     fitted = [_fit_level(trials[shots], 0 if unseen is None else FAMILIARITY) for shots in levels]
     if not fitted:
-        levels, fitted = [1], [(np.full(len(SHARES), NO_THRESHOLD), 8.0)]
+        levels, fitted = [1], [(np.full(len(SHARES), NO_THRESHOLD), UNFITTED_TEMPERATURE)]
     quantiles, temperatures = map(np.array, zip(*fitted, strict=True))
     whitening = Whitening.fit(classes, width, centring)
     noise = correction * noise_of([whitening(vectors) for vectors in classes])
@@ -166,10 +180,10 @@ def _rehearse(
 
 
 def _hold_out(vectors: np.ndarray, fold: int) -> tuple[np.ndarray, np.ndarray]:
-    """The photos kept and those held. Neighbouring files are often frames of one clip, so a gap parts them."""
+    """The photos kept and those held."""
     count = len(vectors)
     start, stop = (count * fold // FOLDS, count * (fold + 1) // FOLDS) if count > 1 else (0, 0)
-    gap = count // 12
+    gap = count // CLIP_GAP
     return np.concatenate([vectors[: max(start - gap, 0)], vectors[stop + gap :]]), vectors[start:stop]
 
 
@@ -178,18 +192,18 @@ def _fit_level(trials: Sequence[_Trial], discount: float) -> tuple[np.ndarray, f
     scores, right, photos = map(np.concatenate, zip(*trials, strict=True))
     top, count = scores[:, 0], len(np.unique(photos))
     # A few scores say little of a tail. Lean on a normal curve, as wide as its own uncertainty makes it.
-    width = np.sqrt((count * top.var() + 2 * (0.3 * max(1 - top.mean(), 0.02)) ** 2) / (count + 1))
+    guess = PRIOR_SPREAD * max(1 - top.mean(), LEAST_DISTANCE)
+    width = np.sqrt((count * top.var() + PRIOR_PHOTOS * guess**2) / (count - 1 + PRIOR_PHOTOS))
     deviations = np.array([NormalDist().inv_cdf(share) for share in SHARES])
-    normal = top.mean() + width * ((1 + 3 / count) * deviations - discount)
+    normal = top.mean() + width * ((1 + TAIL_PHOTOS / count) * deviations - discount)
     # The best of many classes never scores very low, so a tail can be too short to step that far down.
     by_rank = np.quantile(top, [NormalDist().cdf(each - discount) for each in deviations])
     observed = np.maximum(np.quantile(top, SHARES) - discount * width, by_rank)
     trust = min(count / ENOUGH, 1) ** 2
     quantiles = trust * observed + (1 - trust) * normal
 
-    factors = np.linspace(-2, 2, 41)
-    temperatures = 2 / width * np.exp(factors)
+    temperatures = LOGITS_A_DEVIATION / width * np.exp(LOG_FACTORS)
     none = np.full(len(top), np.interp(1 - NONE_OF_THESE, SHARES, quantiles))
-    chances = np.stack([confidence(scores, none, temperature) for temperature in temperatures])
-    loss = count * np.square(chances - right).mean(1) + 0.1 * factors**2  # Brier's score, and a weak prior
+    confidences = np.stack([confidence(scores, none, temperature) for temperature in temperatures])
+    loss = count * np.square(confidences - right).mean(1) + TEMPERATURE_PRIOR * LOG_FACTORS**2  # Brier's score
     return quantiles, float(temperatures[loss.argmin()])

@@ -7,6 +7,7 @@ import numpy as np
 
 POWER = 0.7  # evens out rectified features, which a few strong activations dominate; it harms signed ones
 SHRINKAGE = 0.5  # added to each eigenvalue, as a share of their mean
+RECTIFIED = 0.8  # features are taken as such if their sum is this share of their magnitudes'
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
@@ -54,7 +55,9 @@ class Whitening:
         centre, matrix = np.zeros(width, np.float32), np.eye(width, dtype=np.float32)
         if not classes:
             return cls(1.0, centre, matrix)
-        rectified = sum(vectors.sum() for vectors in classes) > 0.8 * sum(np.abs(vectors).sum() for vectors in classes)
+        rectified = sum(vectors.sum() for vectors in classes) > RECTIFIED * sum(
+            np.abs(vectors).sum() for vectors in classes
+        )
         power = POWER if rectified else 1.0
         groups = [_compress(vectors, power) for vectors in (*classes, background) if vectors is not None]
         means = [group.mean(0) for group in groups]

@@ -1,5 +1,6 @@
 """From a prediction a frame to the few changes worth telling. Nothing here reads a frame or runs a model."""
 
+import itertools
 from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from fbn_runtime.errors import FbnError
-from fbn_runtime.prediction import Prediction
+from fbn_runtime.head.detections import Detection, Prediction
 
 STEADY = 5
 
@@ -30,10 +31,11 @@ class Event:
 
 
 class Steadier:
-    """A label takes over once it has won `frames` of the last `span` frames.
+    """A label comes once it is in `frames` of the last `span` frames, and goes once as many agree on what replaced it.
 
-    That is about two thirds, so two labels that alternate cannot take turns. If the label that stands has won
-    none of them and no other can take over, the object is unknown. `seen` is None before the first answer.
+    That is about two thirds, so two labels that alternate cannot take turns. An object with a box is replaced by its
+    absence, and one that fills the frame by another label; if it is in no frame and none can take over, the answer is
+    unknown. A change in the number of objects is no change. `seen` is None before the first answer.
     """
 
     def __init__(self, frames: int = STEADY) -> None:
@@ -42,18 +44,19 @@ class Steadier:
         self.span = frames + frames // 2
         self.seen: Prediction | None = None
         self._frames = frames
-        self._recent: deque[Prediction] = deque(maxlen=self.span)
+        self._recent: deque[dict[str | None, list[Detection]]] = deque(maxlen=self.span)  # each frame's, by label
 
     def add(self, predictions: Iterable[Prediction]) -> bool:
-        """Count further frames, and say whether the label has changed."""
-        self._recent.extend(predictions)
-        votes = Counter(prediction.label for prediction in self._recent)
-        label, count = votes.most_common(1)[0]
-        if count >= self._frames:
-            return self._settle(label)
-        if self.seen and self.seen.label in votes:
-            return self._settle(self.seen.label)
-        return len(self._recent) == self.span and self._settle(None)
+        """Count further frames, and say whether the labels have changed."""
+        self._recent.extend(map(_by_label, predictions))
+        votes, standing = self._votes(), _by_label(self.seen) if self.seen else {}
+        labels = [
+            label
+            for label, count in votes.items()
+            if count >= self._frames or (label in standing and self._against(label) < self._frames)
+        ]
+        is_early = len(self._recent) < self.span and not labels and self._against(object()) < self._frames
+        return not is_early and self._settle(labels)
 
     def revise(self, predictions: Iterable[Prediction]) -> bool:
         """`add`, in place of all earlier frames."""
@@ -61,50 +64,43 @@ class Steadier:
         return self.add(predictions)
 
     def conclude(self) -> bool:
-        """Give a recording that was too short for an answer its commonest label."""
-        votes = Counter(prediction.label for prediction in self._recent)
-        return self.seen is None and bool(votes) and self._settle(votes.most_common(1)[0][0])
+        """Give a recording that was too short for an answer the labels that nothing outvotes."""
+        labels = [label for label, count in self._votes().items() if count >= self._against(label)]
+        return self.seen is None and bool(self._recent) and self._settle(labels)
 
     def reset(self) -> None:
         self.seen = None
         self._recent.clear()
 
-    def _settle(self, label: str | None) -> bool:
-        voters = [prediction for prediction in self._recent if prediction.label == label]
-        confidence = fmean(voter.confidence for voter in voters) if voters else 0.0
-        changed = self.seen is None or self.seen.label != label
-        self.seen = Prediction(None, label, confidence, (voters or self._recent)[-1].top)
-        return changed
+    def _votes(self) -> Counter[str | None]:
+        return Counter(label for frame in self._recent for label in frame)
+
+    def _against(self, label: object) -> int:
+        """The most frames without `label` that agree on what fills them, be that nothing."""
+        rivals = [
+            tuple(other for other, detections in frame.items() if not detections[0].box)
+            for frame in self._recent
+            if label not in frame
+        ]
+        return max(map(rivals.count, rivals), default=0)
+
+    def _settle(self, labels: list[str | None]) -> bool:
+        """`seen` gets the latest objects of each label. One that fills the frame gets its voters' mean confidence."""
+        before, last = self.seen, next(iter(self._recent[-1].values()), None)
+        if last and not last[0].box:
+            label = labels[0] if labels else None
+            voters = [frame[label][0] for frame in self._recent if label in frame]
+            confidence = fmean(voter.confidence for voter in voters) if voters else 0.0
+            detections = [Detection(label, confidence, (voters or last)[-1].top)]
+        else:
+            latest = {label: frame[label] for frame in self._recent for label in labels if label in frame}
+            detections = sorted(itertools.chain(*latest.values()), key=lambda each: -each.confidence)
+        self.seen = Prediction.of(None, detections)
+        return before is None or _by_label(before).keys() != _by_label(self.seen).keys()
 
 
-class Census(Steadier):
-    """For scenes. Each label comes once it is in `frames` of the last `span`, and goes once it is missing from as many.
-
-    `seen` has the latest objects of each label that stands. A change in their number is no change.
-    """
-
-    def add(self, predictions: Iterable[Prediction]) -> bool:
-        self._recent.extend(predictions)
-        if self.seen is None and len(self._recent) < self._frames:
-            return False
-        votes, standing = self._votes(), _labels(self.seen) if self.seen else set()
-        arrived = {label for label, count in votes.items() if count >= self._frames}
-        return self._stand(arrived | {label for label in standing if len(self._recent) - votes[label] < self._frames})
-
-    def conclude(self) -> bool:
-        often = {label for label, count in self._votes().items() if 2 * count >= len(self._recent)}
-        return self.seen is None and bool(self._recent) and self._stand(often)
-
-    def _votes(self) -> Counter[str]:
-        return Counter(label for prediction in self._recent for label in _labels(prediction))
-
-    def _stand(self, labels: set[str]) -> bool:
-        latest = {label: prediction for prediction in self._recent for label in labels & _labels(prediction)}
-        objects = [found for label, scene in latest.items() for found in scene.objects or () if found.label == label]
-        changed = self.seen is None or _labels(self.seen) != latest.keys()
-        self.seen = Prediction.of_scene(None, tuple(sorted(objects, key=lambda found: -found.confidence)))
-        return changed
-
-
-def _labels(prediction: Prediction) -> set[str]:
-    return {found.label for found in prediction.objects or ()}
+def _by_label(prediction: Prediction) -> dict[str | None, list[Detection]]:
+    groups: dict[str | None, list[Detection]] = {}
+    for detection in prediction.detections:
+        groups.setdefault(detection.label, []).append(detection)
+    return groups

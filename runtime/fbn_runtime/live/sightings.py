@@ -63,7 +63,7 @@ class Sightings:
     """Past `megabytes`, the oldest are deleted. No other file in the folder is touched. Threads may share one."""
 
     def __init__(self, folder: str | os.PathLike[str], recognizer: Recognizer, megabytes: float = MEGABYTES) -> None:
-        if recognizer.bundle.region_graph:
+        if recognizer.finder.proposes:
             raise FbnError("A detector reports only the classes that it knows, so it has no unknown sightings to keep.")
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -134,8 +134,8 @@ class Sightings:
         vectors = _whitened(waiting, calibration) if calibration.can_reject else unit(raw - raw.mean(0))
         groups = [[waiting[index] for index in members] for members in _cluster(vectors, calibration)]
         groups.sort(key=lambda group: (len(group), group[-1].serial), reverse=True)
-        decisions = self._recognizer.classify(np.array([_vectors(group).mean(0) for group in groups]))
-        nearest = [decision.top[0].label if decision.top else None for decision in decisions]
+        detections = self._recognizer.classify(np.array([_vectors(group).mean(0) for group in groups]))
+        nearest = [detection.top[0].label if detection.top else None for detection in detections]
         return list(map(Group, groups, nearest))
 
     def _is_duplicate(self, vector: np.ndarray, sketch: np.ndarray, kept: list[Sighting]) -> bool:

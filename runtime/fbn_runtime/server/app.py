@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 
 import python_multipart  # noqa: F401 (FastAPI's own complaint would not name the extra)
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
@@ -22,11 +22,15 @@ from fbn_runtime.server.batcher import Batcher
 from fbn_runtime.server.gallery_routes import gallery_routes
 from fbn_runtime.server.guard import UPLOAD_BYTES, Access, Guard, refusal
 from fbn_runtime.server.live_routes import live_routes, sighting_routes
-from fbn_runtime.server.pictures import MEGAPIXELS, MOST_IMAGES
+from fbn_runtime.server.pictures import MEGAPIXELS, MOST_BOXES, MOST_IMAGES
 
 PAGE = Path(__file__).with_name("page")
 LIMITS = schemas.Limits(
-    megabytes=UPLOAD_BYTES // 10**6, images=MOST_IMAGES, megapixels=MEGAPIXELS, name_letters=schemas.NAME_LETTERS
+    megabytes=UPLOAD_BYTES // 10**6,
+    images=MOST_IMAGES,
+    boxes=MOST_BOXES,
+    megapixels=MEGAPIXELS,
+    name_letters=schemas.NAME_LETTERS,
 )
 DESCRIPTION = (
     f"Teach a camera new classes from a few photos. An upload may hold {LIMITS.images} images and {LIMITS.megabytes}"
@@ -53,6 +57,7 @@ def create_app(
         description=DESCRIPTION,
         version="1",
         lifespan=lifespan,
+        dependencies=[Depends(_refuse_query)],
         docs_url=None,  # both load scripts from the internet
         redoc_url=None,
         responses={"4XX": {"model": schemas.Failure}, "5XX": {"model": schemas.Failure}},
@@ -93,6 +98,12 @@ def create_app(
     if access.token:
         _describe_token(app)
     return app
+
+
+async def _refuse_query(request: Request) -> None:
+    """No route reads one, and a `?dry_run=true` that is passed over would enrol."""
+    if request.method == "POST" and request.query_params:
+        raise HTTPException(422, f"Send {', '.join(request.query_params)} in the request's body, not in its URL.")
 
 
 async def _explain(_: Request, error: Exception) -> Response:

@@ -1,15 +1,23 @@
 """Photos from many requests, decoded side by side and run through the network together."""
 
+import itertools
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
+from fbn_runtime.data.inputs import Query
 from fbn_runtime.errors import ImageError
-from fbn_runtime.pipeline import Batch
-from fbn_runtime.prediction import Prediction
-from fbn_runtime.preprocessing import View, usable_cores
-from fbn_runtime.recognizer import Recognizer
+from fbn_runtime.head.detections import Prediction
+from fbn_runtime.preprocessing import usable_cores
+from fbn_runtime.recognizer import Decoded, Recognizer
+
+
+class _Job(NamedTuple):
+    image: Decoded
+    keep: float | None
+    answer: Future[Prediction]
 
 
 class Batcher:
@@ -18,7 +26,7 @@ class Batcher:
     def __init__(self, recognizer: Recognizer) -> None:
         self._recognizer = recognizer
         self._decoders = ThreadPoolExecutor(min(usable_cores(), 4))  # which also bounds the photos in memory
-        self._decoded: queue.SimpleQueue[tuple[View, Future[Prediction]] | None] = queue.SimpleQueue()
+        self._decoded: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._network = threading.Thread(target=self._run, name="fbn-batches", daemon=True)
 
     def __enter__(self) -> "Batcher":
@@ -30,16 +38,16 @@ class Batcher:
         self._decoded.put(None)
         self._network.join()
 
-    def predict(self, read: Callable[[], bytes]) -> Future[Prediction]:
-        """`read` gives the photo's bytes, once a decoder is free."""
+    def predict(self, read: Callable[[], Query], keep: float | None = None) -> Future[Prediction]:
+        """`read` gives the photo's bytes and boxes, once a decoder is free."""
         answer: Future[Prediction] = Future()
         answer.set_running_or_notify_cancel()  # so that a client who leaves cannot cancel it under us
-        self._decoders.submit(self._decode, read, answer)
+        self._decoders.submit(self._decode, read, keep, answer)
         return answer
 
-    def _decode(self, read: Callable[[], bytes], answer: Future[Prediction]) -> None:
+    def _decode(self, read: Callable[[], Query], keep: float | None, answer: Future[Prediction]) -> None:
         try:
-            self._decoded.put((self._recognizer.bundle.preprocessing.view(read()), answer))
+            self._decoded.put(_Job(self._recognizer.read(read()), keep, answer))
         except ImageError as error:
             answer.set_result(Prediction(None, error=str(error)))
         except Exception as error:
@@ -51,18 +59,17 @@ class Batcher:
             waiting = [self._decoded.get()]
             while len(waiting) < backend.batch and not self._decoded.empty():
                 waiting.append(self._decoded.get())
-            if jobs := [job for job in waiting if job]:
-                self._answer([view for view, _ in jobs], [answer for _, answer in jobs])
+            for keep, jobs in itertools.groupby(filter(None, waiting), lambda job: job.keep):
+                self._answer(list(jobs), keep)
             if waiting[-1] is None:
                 return
 
-    def _answer(self, views: list[View], answers: list[Future[Prediction]]) -> None:
+    def _answer(self, jobs: list[_Job], keep: float | None) -> None:
         try:
-            batch = Batch.of([(view.pixels, view) for view in views], self._recognizer.backend)
-            predictions = list(self._recognizer.judge(batch))
+            predictions = self._recognizer.detect(self._recognizer.find(job.image for job in jobs), keep)
         except Exception as error:  # these requests fail, and the next may not
-            for answer in answers:
-                answer.set_exception(error)
+            for job in jobs:
+                job.answer.set_exception(error)
             return
-        for answer, prediction in zip(answers, predictions, strict=True):
-            answer.set_result(prediction)
+        for job, prediction in zip(jobs, predictions, strict=True):
+            job.answer.set_result(prediction)

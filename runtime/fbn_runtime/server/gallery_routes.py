@@ -9,14 +9,15 @@ from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, File, Form, HTTPException, Response, UploadFile
+from fastapi import APIRouter, File, HTTPException, Response, UploadFile
 
+from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.crops import Boxed
+from fbn_runtime.data.inputs import Query
 from fbn_runtime.recognizer import Recognizer
 from fbn_runtime.server import schemas
 from fbn_runtime.server.batcher import Batcher
 from fbn_runtime.server.pictures import JPEG, THUMBNAIL, check_count, jpeg, read_upload
-
-Uploads = Annotated[list[UploadFile], File(description="One or more photos.")]
 
 
 def gallery_routes(recognizer: Recognizer, batcher: Batcher) -> APIRouter:
@@ -27,23 +28,26 @@ def gallery_routes(recognizer: Recognizer, batcher: Batcher) -> APIRouter:
     @router.post(
         "/predict", response_model=list[schemas.Prediction | schemas.Unreadable], response_model_exclude_unset=True
     )
-    async def predict(images: Uploads) -> Any:
-        """Name what each photo shows. An unreadable one gets an `error`, and the rest go on."""
-        check_count(images)
-        answers = [asyncio.wrap_future(batcher.predict(partial(read_upload, image))) for image in images]
-        predictions = zip(await asyncio.gather(*answers), images, strict=True)
+    async def predict(form: Annotated[schemas.PredictForm, File()]) -> Any:
+        """Name what each photo shows, or its boxes show. An unreadable one gets an `error`, and the rest go on."""
+        check_count(form.images, form.box)
+
+        def read(upload: UploadFile) -> Query:
+            content = read_upload(upload)
+            return Query(content, [Boxed(content, Box.parse(box)) for box in form.box])
+
+        answers = [asyncio.wrap_future(batcher.predict(partial(read, image), form.keep)) for image in form.images]
+        predictions = zip(await asyncio.gather(*answers), form.images, strict=True)
         return [prediction.as_json() | {"path": image.filename} for prediction, image in predictions]
 
     @router.post("/enroll", response_model=schemas.Enrolment)
-    def enroll(
-        name: Annotated[str, Form(max_length=schemas.NAME_LETTERS)],
-        images: Uploads,
-        dry_run: Annotated[bool, Form(description="Give the same report, and change nothing.")] = False,
-    ) -> Any:
+    def enroll(form: Annotated[schemas.EnrolForm, File()]) -> Any:
         """Teach a new class, or add photos to any class."""
-        check_count(images)
+        check_count(form.images, form.box)
         with enrolling:
-            return recognizer.enroll(name, [read_upload(image) for image in images], dry_run=dry_run).as_json()
+            photos = map(read_upload, form.images)
+            shots = [Boxed(photo, Box.parse(form.box[0])) if form.box else photo for photo in photos]
+            return recognizer.enroll(form.name, shots, dry_run=form.dry_run).as_json()
 
     @router.get("/classes", response_model=list[schemas.Class])
     def classes() -> Any:
@@ -73,7 +77,7 @@ def gallery_routes(recognizer: Recognizer, batcher: Batcher) -> APIRouter:
         return schemas.Changed(changed=True)
 
     @router.post("/undo")
-    def undo() -> schemas.Undone:
+    def undo(_: schemas.Request | None = None) -> schemas.Undone:
         """Take back the last change to the gallery, whoever made it."""
         return schemas.Undone(undone=gallery.undo())
 

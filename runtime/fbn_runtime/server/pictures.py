@@ -9,6 +9,7 @@ from fbn_runtime.data.images import ImageSource, read_image, size_of
 from fbn_runtime.errors import ImageError
 
 MOST_IMAGES = 100
+MOST_BOXES = 300  # in all of a request's images: each may wait in memory as a crop
 MEGAPIXELS = 64  # a few kilobytes of PNG can unpack to more memory than a board has
 THUMBNAIL = 320
 
@@ -16,9 +17,11 @@ THUMBNAIL = 320
 JPEG: dict[str, Any] = {"response_class": Response, "responses": {200: {"content": {"image/jpeg": {}}}}}
 
 
-def check_count(uploads: list[UploadFile]) -> None:
+def check_count(uploads: list[UploadFile], boxes: list[str]) -> None:
     if len(uploads) > MOST_IMAGES:
         raise HTTPException(413, f"The request holds {len(uploads)} images; the limit is {MOST_IMAGES}.")
+    if (total := len(uploads) * len(boxes)) > MOST_BOXES:
+        raise HTTPException(413, f"The request's images hold {total} boxes in all; the limit is {MOST_BOXES}.")
 
 
 def read_upload(upload: UploadFile) -> bytes:

@@ -3,17 +3,35 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import UploadFile
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from fbn_runtime.data.boxes import Box
 
 NAME_LETTERS = 200
 
 NewName = Annotated[str, Field(max_length=NAME_LETTERS)]
 Ids = Annotated[list[str], Field(min_length=1)]
+Uploads = Annotated[list[UploadFile], Field(description="One or more photos.")]
+BoxText = Annotated[str, AfterValidator(lambda text: Box.parse(text) and text), Field(examples=["40,30,220.5,160"])]
 Edges = Annotated[list[float], Field(description="Left, top, right and bottom, in pixels of the upright photo.")]
 
 
 class Request(BaseModel):
     model_config = ConfigDict(extra="forbid")  # or a misspelt `shots` would remove a whole class
+
+
+class PredictForm(Request):
+    images: Uploads
+    box: list[BoxText] = Field([], description="Name what is in these boxes of each photo.")
+    keep: float | None = Field(None, gt=0, le=1, description="In place of the server's --keep.")
+
+
+class EnrolForm(Request):
+    name: NewName
+    images: Uploads
+    box: list[BoxText] = Field([], max_length=1, description="Where the object is in each photo.")
+    dry_run: bool = Field(False, description="Give the same report, and change nothing.")
 
 
 class Rename(Request):
@@ -49,6 +67,7 @@ class Limits(BaseModel):
 
     megabytes: int
     images: int
+    boxes: int
     megapixels: int
     name_letters: int
 
@@ -81,15 +100,15 @@ class Naming(BaseModel):
     top: list[Candidate]
 
 
-class Found(Naming):
+class Detection(Naming):
     box: Edges
 
 
 class Answer(Naming):
-    """Only a detector's has `objects`, the surest first. The other fields are then those of the first."""
+    """`objects` are the given boxes in their order, or a detector's, the surest first. The rest repeat the first."""
 
     box: Edges | None = None
-    objects: list[Found] | None = None
+    objects: list[Detection] | None = None
 
 
 class Prediction(Answer):

@@ -9,13 +9,14 @@ from torch.nn import functional
 
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.boxes import WHOLE, box_iou
+from fbn_runtime.data.crops import Boxed
 from fbn_runtime.data.scenes import Scene
-from fbn_runtime.detection.objects import OBJECTNESS_WEIGHT
-from fbn_runtime.gallery.photos import Boxed, box_of, cut_out
-from fbn_runtime.gallery.shots import sheet
+from fbn_runtime.finders.detector import sheet
+from fbn_runtime.gallery.photos import box_of, cut_out
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.fitting import spread
+from fbn_runtime.head.open_set import OBJECTNESS_WEIGHT
 from fbn_runtime.head.prototypes import Prototype
 from fbn_training.classification.task import Outcome, Whitener
 from fbn_training.compressing.session import STEPS, Tunable

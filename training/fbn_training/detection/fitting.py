@@ -9,11 +9,11 @@ import torch
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.boxes import box_iou, nms
 from fbn_runtime.data.scenes import Label, Scene
-from fbn_runtime.detection.objects import appraise, chance
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.calibration import SHARES, Calibration
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.fitting import noise_of, spread
+from fbn_runtime.head.open_set import confidence, contenders
 from fbn_runtime.head.prototypes import Prototype
 from fbn_runtime.head.whitening import Whitening
 from fbn_training.detection.network import Detector
@@ -78,18 +78,19 @@ def in_crowd(boxes: np.ndarray, crowds: np.ndarray) -> np.ndarray:
 def _trial(detector: Detector, head: Head, scene: Scene) -> tuple[np.ndarray, np.ndarray]:
     """The merit of each box that could be reported, and whether it would be right."""
     regions = detector.look(detector.preprocessing.pixels(scene.path), None)
-    (indices, _), merit = appraise(regions, head)
+    indices, scores = head.rank(regions.vectors)
+    merit = contenders(scores, regions.objectness)[:, 0]
     rows = nms(regions.boxes, merit, indices[:, 0], ~in_crowd(regions.boxes, boxes_of(scene.crowds)))
     same = indices[rows, :1] == np.array([head.names.index(label.name) for label in scene.labels], int)
     return merit[rows], (same & (box_iou(regions.boxes[rows], boxes_of(scene.labels)) > 0.5)).any(1)
 
 
 def _curve(merit: np.ndarray, right: np.ndarray) -> tuple[float, float]:
-    """The arguments of `chance` with the least Brier score, under a weak prior."""
+    """The arguments of `confidence` with the least Brier score, under a weak prior."""
 
     def loss(even: float, temperature: float) -> float:
         prior = np.log(temperature / USUAL_TEMPERATURE) ** 2 + (even - USUAL_EVEN) ** 2
-        return np.square(chance(merit, even, temperature) - right).sum() + prior
+        return np.square(confidence(merit[:, None], even, temperature) - right).sum() + prior
 
     grid = itertools.product(np.linspace(0, 1.5, 151).tolist(), np.geomspace(4, 64, 25).tolist())
     return min(grid, key=lambda pair: loss(*pair))

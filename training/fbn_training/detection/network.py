@@ -15,8 +15,8 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import FeaturePyramidNetwork, box_iou
 
-from fbn_runtime.detection.regions import PROPOSALS, Regions
 from fbn_runtime.gallery.shots import OBJECT_SIDES
+from fbn_runtime.head.regions import PROPOSALS, Regions
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.detection.pooling import pool
 from fbn_training.models.pretrained import create_model

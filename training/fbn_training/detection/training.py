@@ -8,7 +8,6 @@ from statistics import fmean
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.datasets import held_out_split, read_scenes
 from fbn_runtime.data.scenes import Scene, Scenes, labelled
-from fbn_runtime.detection.objects import find_objects
 from fbn_runtime.errors import FbnError
 from fbn_runtime.evaluation.average_precision import average_precision
 from fbn_runtime.head.classifier import Head
@@ -71,7 +70,7 @@ def train_and_score(
     detector, head = checkpoint.detector.to(team.device), Head.from_base(checkpoint.base)
     by_path = {scene.path: scene.only(head.names) for scene in tests}
     found = {
-        path: find_objects(detector.look(pixels, None), head, keep=1)
+        path: head.detect([detector.look(pixels, None)], keep=1)[0]
         for path, pixels in detector.preprocessing.read_each(list(by_path), progress)
     }
     if not (scores := average_precision([by_path[path] for path in found], found.values())):

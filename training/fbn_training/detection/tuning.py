@@ -14,11 +14,9 @@ from fbn_runtime.data.folders import class_folders
 from fbn_runtime.data.images import read_image
 from fbn_runtime.data.scenes import Label, Scene
 from fbn_runtime.data.yolo import boxes_for
-from fbn_runtime.detection.regions import DetectorBackend
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.gallery.photos import box_of
-from fbn_runtime.gallery.shots import main_box
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.fitting import spread
 from fbn_runtime.head.prototypes import Prototype
@@ -108,5 +106,5 @@ def _scene(name: str, photo: Path, detector: Detector) -> Scene:
     if boxes := boxes_for(photo):
         return Scene(photo, tuple(Label(name, box) for box in boxes))
     copy = read_image(photo, detector.design.size)
-    box = box_of(copy) or main_box(copy, detector.preprocessing, DetectorBackend("torch", detector.look))
+    box = box_of(copy) or detector.look(detector.preprocessing.pixels(copy), None).main_box()
     return Scene(photo, (Label(name, box),))
