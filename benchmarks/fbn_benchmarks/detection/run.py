@@ -67,7 +67,9 @@ def score(
         proposals, objectness, features = detector.propose(detector.tensor(pixels)[None])
         described = detector.describe(features, proposals)
         for key, (detector.embedder, head) in models.items():
-            regions = Regions(*(each.cpu().numpy() for each in (proposals, objectness, detector.embed(described))))
+            regions = Regions(
+                proposals.cpu().numpy(), objectness.cpu().numpy(), detector.embed(described).cpu().numpy()
+            )
             found[key].append([each._replace(top=()) for each in head.detect([regions], keep=1)[0]])
     detector.embedder = own
     return {key: average_precision(read, guesses) for key, guesses in found.items()}

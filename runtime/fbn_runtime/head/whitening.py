@@ -52,9 +52,9 @@ class Whitening:
 
         A `background` counts as one more class, and its mean alone is then the centre.
         """
-        centre, matrix = np.zeros(width, np.float32), np.eye(width, dtype=np.float32)
+        matrix = np.eye(width, dtype=np.float32)
         if not classes:
-            return cls(1.0, centre, matrix)
+            return cls(1.0, np.zeros(width, np.float32), matrix)
         rectified = sum(vectors.sum() for vectors in classes) > RECTIFIED * sum(
             np.abs(vectors).sum() for vectors in classes
         )

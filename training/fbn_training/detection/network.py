@@ -15,7 +15,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import FeaturePyramidNetwork, box_iou
 
-from fbn_runtime.gallery.shots import OBJECT_SIDES
+from fbn_runtime.finders.detector import OBJECT_SIDES
 from fbn_runtime.head.regions import PROPOSALS, Regions
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.detection.pooling import pool
@@ -182,7 +182,7 @@ class Detector(nn.Module):
         if boxes is not None:
             proposals, objectness = self.tensor(boxes), torch.ones(len(boxes))
         vectors = self.embed(self.describe(features, proposals))
-        return Regions(*(each.cpu().numpy() for each in (proposals, objectness, vectors)))
+        return Regions(proposals.cpu().numpy(), objectness.cpu().numpy(), vectors.cpu().numpy())
 
     def read(self, path: Path) -> Tensor:
         """(1, size, size, 3)."""
