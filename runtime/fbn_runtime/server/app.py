@@ -80,6 +80,7 @@ def create_app(
         return schemas.Status(
             model=recognizer.bundle.source,
             backend=recognizer.backend.name,
+            precision=recognizer.backend.precision,
             revision="{}/{}".format(*recognizer.gallery.revision()),
             undo=recognizer.gallery.last_change(),
             live=lookout is not None,

@@ -75,6 +75,7 @@ class Limits(BaseModel):
 class Status(BaseModel):
     model: str
     backend: str
+    precision: str
     revision: str = Field(description="Differs whenever the gallery has changed.")
     undo: str | None = Field(description="What undoing would take back.")
     live: bool = Field(description="Whether a source is being watched.")
