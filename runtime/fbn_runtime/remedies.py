@@ -39,6 +39,10 @@ class Machine:
             return "sudo usermod -aG video,render $USER  # then log in again"
         return "sudo ubuntu-drivers install  # on Ubuntu with an NVIDIA GPU"
 
+    def switch_on(self, cores: str) -> str:
+        """A Jetson's power mode decides which cores are on, and mode 0 has them all."""
+        return "sudo nvpmodel -m 0" if self.jetson_linux else f"sudo chcpu --enable {cores}"
+
     def pycuda(self) -> str:
         """It compiles, and finds the toolkit by `nvcc`."""
         build = "PATH=/usr/local/cuda/bin:$PATH pip install pycuda"

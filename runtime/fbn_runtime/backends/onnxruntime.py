@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fbn_runtime.backends.offline_cores import check_cores
 from fbn_runtime.errors import FbnError
 from fbn_runtime.preprocessing import usable_cores
 
@@ -79,6 +80,8 @@ class OnnxRuntimeBackend:
 
 
 def load_onnxruntime(device: str = "cpu") -> ModuleType:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports its use to Microsoft
+    check_cores()
     try:
         import onnxruntime
     except ImportError as error:

@@ -15,6 +15,7 @@ import PIL
 from fbn_plugins.compiler import nvrtc_version
 from fbn_plugins.launch import CudaError
 from fbn_runtime.backends import BACKENDS, open_backend
+from fbn_runtime.backends.offline_cores import fatal_cores
 from fbn_runtime.backends.onnxruntime import load_onnxruntime
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import EXTRAS, count
@@ -52,7 +53,8 @@ def check_install(machine: Machine) -> Iterator[Finding]:
             yield Finding("absent", "Jetson Linux", "{}.{} is too old; flash JetPack 6.1 or later.".format(*release))
     if not load_heif():
         yield Finding("absent", "HEIC", "Phone photos need a decoder.", "pip install pi-heif")
-    yield _examine("ONNX Runtime", lambda: load_onnxruntime().__version__, extra("cpu"))
+    remedy = machine.switch_on(fatal_cores()) if fatal_cores() else extra("cpu")
+    yield _examine("ONNX Runtime", lambda: load_onnxruntime().__version__, remedy)
     yield from _gpu(machine)
     yield from _video(machine)
     server = [name for name, its_extra in EXTRAS.items() if its_extra == "serve"]
@@ -105,7 +107,7 @@ def _video(machine: Machine) -> Iterator[Finding]:
     try:
         import cv2
     except ImportError as error:
-        yield Finding("absent", "OpenCV", f"`watch` needs it ({error}).", machine.opencv(error))
+        yield Finding("absent", "OpenCV", f"Large images and `watch` need it ({error}).", machine.opencv(error))
         return
     yield Finding("ok", "OpenCV", f"{cv2.__version__}, {'with' if has_reader('FFMPEG') else 'without'} FFmpeg")
     if has_reader("GSTREAMER"):
@@ -141,5 +143,5 @@ def _examine(part: str, describe: Callable[[], str], remedy: str | None = None, 
         return Finding("ok", part, describe())
     except (FbnError, CudaError) as error:
         # The remedy fits this machine, so it replaces the general advice that ends the message in brackets.
-        detail = re.sub(r" \([^()]*pip install[^()]*\)", "", str(error)) if remedy else str(error)
+        detail = re.sub(r" \([^()]*(pip install|sudo)[^()]*\)", "", str(error)) if remedy else str(error)
         return Finding(failure, part, detail, remedy)
