@@ -69,6 +69,7 @@ STEPS: dict[str, Callable[[Setting], Iterator[str]]] = {
     "Machine": machine,
     "Install": install,
     "cpu": partial(onnxruntime, "cpu"),
+    "cpu-exact": partial(onnxruntime, "cpu-exact"),
     "cuda": partial(onnxruntime, "cuda"),
     "tensorrt, folded": partial(tensorrt, "folded", None),
     "tensorrt, folded, FP32": partial(tensorrt, "folded", "fp32"),
