@@ -29,6 +29,7 @@ from fbn_runtime.data.datasets import read_scenes
 from fbn_runtime.gpu import device, engines, library
 from fbn_runtime.graphs.half import to_half
 from fbn_runtime.graphs.joining import join
+from fbn_runtime.graphs.lowering import lowerings
 from fbn_runtime.head.regions import PROPOSALS
 from fbn_training.cli import main as train
 from fbn_training.detection.checkpoint import DetectorCheckpoint
@@ -39,6 +40,7 @@ from tests.banks import needs
 from tests.detection.scenes import BASE, NEW, save_coco, save_yolo, scene, scenes
 from tests.runtime.browsing import chromium, visit
 from tests.runtime.servers import serving
+from tests.tensorrt_rules import violations
 
 RECIPE = "size = 128\nwidth = 24\nhidden = 48\nepochs = 9\nbatch_size = 6\nlearning_rate = 0.02\ncolour = 0.1"
 
@@ -255,6 +257,11 @@ def test_the_joined_graph_computes_what_the_two_do(trained, tmp_path, half):
     assert box_iou(proposed.boxes[:5], outputs["proposals"]).max(1).min() > 0.9
     if not half:
         np.testing.assert_allclose(outputs["embeddings"][1:5], proposed.vectors[1:5], atol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_joined_graph_keeps_the_rules_of_tensorrt_10_3(trained, precision):
+    assert violations(lowerings(Bundle.load(trained / "model.fbn"), precision, "auto")["folded"]) == []
 
 
 def test_tensorrt_builds_the_joined_graph(trained):
