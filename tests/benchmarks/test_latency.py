@@ -112,13 +112,15 @@ def test_cpu_rows_run_and_agree_with_their_peers(small_model, tmp_path, monkeypa
     monkeypatch.setattr(workbench, "FOLDER_IMAGES", 3)
     monkeypatch.delitem(photos.SIZES, "12-megapixel")
     monkeypatch.delitem(photos.SIZES, "VGA")
-    table, results = bench(small_model, tmp_path, "cpu", "cold")
+    table, results = bench(small_model, tmp_path, "cpu", "cold", "http")
     ran = {result["work"]: result["timings"] for result in results if not result["not_run"]}
-    assert len(ran) == 6 and all(timing["agrees"] for timings in ran.values() for timing in timings)
-    ours, peer = ran["CPU, 1080p JPEG to label, FP32"]
-    assert peer["difference"] < 1e-4 and min(ours["memory_bytes"], peer["memory_bytes"]) > 20e6
+    judged = [timing for timings in ran.values() for timing in timings if timing["target"]]
+    assert len(ran) == 6 and len(judged) == 7 and all(timing["agrees"] for timing in judged)
+    ours, peer, openvino = ran["CPU, 1080p JPEG to label"]
+    assert peer["difference"] < 1e-4 and openvino["difference"] < 0.1  # it may choose BF16
     assert list(ours["stages_ms"]) == ["decode", "resize", "network", "head"]
-    assert "FP32: not run. Its peer needs a timm network." in table
+    assert min(timing["memory_bytes"] for timing in ran["Command line, one 1080p JPEG"]) > 20e6
+    assert "… antialiased" in table and ran["HTTP, 1080p JPEG to label"][1]["difference"] == 0
     assert Image.open(tmp_path / "out" / "times.png").width > 500
 
 

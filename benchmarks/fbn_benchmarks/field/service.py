@@ -3,11 +3,11 @@
 import json
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from fbn_benchmarks.latency.processes import fbn_edge
+from fbn_benchmarks.latency.processes import Command, fbn_edge
 from fbn_runtime.cli.options import Device
 from fbn_runtime.errors import FbnError
 
@@ -36,9 +36,13 @@ class Service:
         return sum(int(line.split()[1]) for line in status if line.startswith("VmRSS")) * 1024 / 1e6
 
 
+def service(device: Device, *arguments: str | Path) -> AbstractContextManager[Service]:
+    places = ("--model", device.model, "--gallery", device.gallery, "--backend", device.backend)
+    return running(fbn_edge(*arguments, *places))
+
+
 @contextmanager
-def service(device: Device, *arguments: str | Path) -> Iterator[Service]:
-    command = fbn_edge(*arguments, "--model", device.model, "--gallery", device.gallery, "--backend", device.backend)
+def running(command: Command) -> Iterator[Service]:
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             yield Service(process)

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 
 from fbn_benchmarks.latency.peers.opencv import Network, Pipeline, read
@@ -40,10 +41,11 @@ def ours(bench: Workbench, name: str, recognizer: Recognizer, work: str) -> Cont
     return contender
 
 
-def opencv_peer(bench: Workbench, name: str, network: Network, work: str, target: float | None) -> Contender:
+def opencv_peer(bench: Workbench, name: str, network: Network, work: str, target: float | None, antialias: bool = False) -> Contender:
     """`work` is as for `ours`."""
-    pipeline = Pipeline(network, bench.bundle.preprocessing.size, bench.plain.mean, bench.plain.gain)
-    pipeline.enroll(bench.jpegs("1080p"))
+    pipeline = bench.peer_pipeline(network)
+    if antialias:
+        pipeline.interpolation = cv2.INTER_AREA
 
     def label_folder(folder: Path) -> list[str]:
         return [pipeline.label(read(path)) for path in sorted(folder.iterdir())]

@@ -1,44 +1,34 @@
-"""From a photo to its label on the CPU, against OpenCV and ONNX Runtime."""
+"""From a photo to its label in Python on the CPU, against OpenCV with ONNX Runtime or OpenVINO."""
 
-from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from fbn_benchmarks.latency.contenders import frames, opencv_peer, ours
-from fbn_benchmarks.latency.peers import opencv
+from fbn_benchmarks.latency.peers.opencv import onnx_network, openvino_network
 from fbn_benchmarks.latency.photos import SIZES
-from fbn_benchmarks.latency.processes import peak_memory, python
-from fbn_benchmarks.latency.race import Contender, Race, Row
+from fbn_benchmarks.latency.race import Race, Row
 from fbn_benchmarks.latency.workbench import FOLDER_IMAGES, Workbench
 from fbn_runtime.bundle import TOLERANCE
 
-TARGETS = {"fp32": 1.0, "int8": 2.0}  # against the peer in FP32
+TARGETS = {"file": 1.5, "frame": 1.0, "folder": 3.0}
 
 
 def rows(bench: Workbench) -> list[Row]:
     works = [(f"{size} JPEG to label", "file", size) for size in SIZES]
     works += [("1080p frame to label", "frame", "1080p"), (f"{FOLDER_IMAGES} JPEGs of 1080p", "folder", "1080p")]
-    return [
-        Row(f"CPU, {title}, {precision.upper()}", partial(_race, bench, precision, work, size))
-        for title, work, size in works
-        for precision in TARGETS
-    ]
+    return [Row(f"CPU, {title}", partial(_race, bench, work, size)) for title, work, size in works]
 
 
-def _race(bench: Workbench, precision: str, work: str, size: str) -> Race:
-    photo = bench.jpegs(size)[0]
-
-    def peer(precision: str, target: float | None) -> Contender:
-        graph = bench.peer_graph(precision)
-        name = f"OpenCV + ONNX Runtime {precision.upper()}"
-        script = python(opencv.__file__, graph, str(bench.bundle.preprocessing.size), photo)
-        contender = opencv_peer(bench, name, opencv.onnx_network(graph), work, target)
-        return replace(contender, memory=partial(peak_memory, script)) if work == "file" else contender
-
-    fbn = ours(bench, f"fbn {precision.upper()}", bench.recognizer(precision, "cpu"), work)
-    if work == "file":
-        fbn = replace(fbn, memory=partial(peak_memory, bench.fbn_edge(precision, "predict", photo)))
-    peers = [peer("fp32", TARGETS[precision]), *([peer("int8", None)] if precision == "int8" else [])]
+def _race(bench: Workbench, work: str, size: str) -> Race:
+    recognizer, network = bench.recognizer("cpu"), onnx_network(bench.peer_graph)
+    precision = recognizer.backend.precision
+    fbn = ours(bench, f"fbn {precision.upper()}", recognizer, work)
+    peers = [opencv_peer(bench, "OpenCV + ONNX Runtime FP32", network, work, TARGETS[work])]
+    if work == "frame":
+        peers.append(opencv_peer(bench, "… antialiased", network, work, 2, antialias=True))
+    if find_spec("openvino"):
+        peers.append(opencv_peer(bench, "OpenCV + OpenVINO", openvino_network(bench.peer_graph), work, None))
     if work == "folder":
         return Race(fbn, peers, [bench.many_jpegs], TOLERANCE[precision], FOLDER_IMAGES)
     inputs: list[Any] = frames(bench) if work == "frame" else bench.jpegs(size)

@@ -51,7 +51,7 @@ def _cold(bench: Workbench) -> Race:
     if not importlib.util.find_spec("torch"):
         raise NotRun("torch is not installed.")
     gallery = bench.folder / "cold.db"
-    places = ("--model", bench.model("fp32"), "--gallery", gallery, "--backend", "cpu")
+    places = ("--model", bench.model, "--gallery", gallery, "--backend", "cpu")
     ours = fbn_edge("enroll", "--class", "new", "--images", _shots(bench, "1080p"), *places)
 
     def contender(name: str, command: Command, target: float | None = None) -> Contender:

@@ -35,11 +35,12 @@ def _race(bench: Workbench, work: str, name: str, network: Callable[[], Network]
         library.tensorrt()
     except FbnError as error:
         raise NotRun(str(error)) from error
-    peer = opencv_peer(bench, name, network(), work, target)
-    fbn = ours(bench, "fbn on TensorRT", bench.recognizer("fp32", "tensorrt"), work)  # its engine is FP16
+    peer, recognizer = opencv_peer(bench, name, loaded := network(), work, target), bench.recognizer("tensorrt")
+    fbn = ours(bench, f"fbn on TensorRT {recognizer.backend.precision.upper()}", recognizer, work)
     if work == "folder":
         return Race(fbn, [peer], [bench.many_jpegs], TOLERANCE["fp16"], FOLDER_IMAGES)
-    return Race(fbn, [peer], frames(bench), TOLERANCE["fp16"])
+    antialiased = opencv_peer(bench, "… antialiased", loaded, work, None, antialias=True)
+    return Race(fbn, [peer, antialiased], frames(bench), TOLERANCE["fp16"])
 
 
 def peer_plan(bench: Workbench) -> bytes:
@@ -68,7 +69,8 @@ def _eager_torch(bench: Workbench) -> Network:
 
     from fbn_training.models.pretrained import load_pretrained
 
-    name = bench.timm_name
+    if not (name := bench.timm_name):
+        raise NotRun("Its peer needs a timm network.")
     if not torch.cuda.is_available():
         raise NotRun("This PyTorch has no CUDA.")
     model = load_pretrained(name, bench.bundle.preprocessing.size).backbone.cuda().half()

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from PIL import Image
 from fbn_benchmarks.drawn_fish import KINDS, draw_folders
 from fbn_benchmarks.latency import photos, processes
 from fbn_benchmarks.latency.peer_graphs import PlainNetwork, plain_network, quantise_as_a_peer
-from fbn_benchmarks.latency.race import NotRun
+from fbn_benchmarks.latency.peers import opencv
 from fbn_export.bundling import make_bundle
 from fbn_export.int8.search import CALIBRATION_IMAGES
 from fbn_export.samples import draw_sample
@@ -34,7 +35,7 @@ class Workbench:
     ) -> None:
         self.folder = folder
         self._source, self._size, self._pictures, self._progress = source, size, pictures, progress
-        self._refusal: str | None = None
+        self.servers = ExitStack()  # whoever made the workbench closes it
 
     @cached_property
     def base(self) -> Path:
@@ -55,27 +56,13 @@ class Workbench:
         return photos.originals(self._pictures)
 
     @property
-    def timm_name(self) -> str:
-        if not self.bundle.source.startswith(TIMM):
-            raise NotRun("Its peer needs a timm network.")
-        return self.bundle.source.removeprefix(TIMM)
+    def timm_name(self) -> str | None:
+        return self.bundle.source.removeprefix(TIMM) if self.bundle.source.startswith(TIMM) else None
 
-    def model(self, precision: str) -> Path:
-        """The bundle's file, in "fp32" or "int8"."""
-        path = self.folder / f"{precision}.fbn"
-        if path.exists():
-            return path
-        if precision == "fp32":
-            self.bundle.save(path)
-            return path
-        source = str(self.model("fp32"))
-        if self._refusal is None:
-            try:
-                make_bundle(source, precision, self.base, progress=self._progress).bundle.save(path)
-                return path
-            except FbnError as error:
-                self._refusal = str(error)
-        raise NotRun(self._refusal)
+    @cached_property
+    def model(self) -> Path:
+        self.bundle.save(path := self.folder / "model.fbn")
+        return path
 
     def jpegs(self, size: str) -> list[Path]:
         """At one of `photos.SIZES`."""
@@ -93,34 +80,35 @@ class Workbench:
             shutil.copy(photo, folder / f"{index:03}.jpg")
         return folder
 
-    def gallery(self, precision: str) -> Path:
+    @cached_property
+    def gallery(self) -> Path:
         """Has a class for each photo, named after its file, so that every contender's label can be checked."""
-        path = self.folder / f"{precision}.db"
-        if not path.exists():
-            recognizer = Recognizer(self.model(precision), path, "cpu")
-            for photo in self.jpegs("1080p"):
-                recognizer.enroll(photo.stem, [photo])
+        with Recognizer(self.model, path := self.folder / "gallery.db", "cpu") as recognizer:
+            recognizer.enroll_classes({photo.stem: [photo] for photo in self.jpegs("1080p")})
         return path
 
-    def recognizer(self, precision: str, backend: str) -> Recognizer:
-        return Recognizer(self.model(precision), self.gallery(precision), backend)
+    def recognizer(self, backend: str) -> Recognizer:
+        return Recognizer(self.model, self.gallery, backend)
 
-    def fbn_edge(self, precision: str, *arguments: str | Path) -> processes.Command:
+    def fbn_edge(self, *arguments: str | Path) -> processes.Command:
         """The command line that runs the same recognizer on the CPU."""
-        places = ("--model", self.model(precision), "--gallery", self.gallery(precision))
-        return processes.fbn_edge(*arguments, *places, "--backend", "cpu")
+        return processes.fbn_edge(*arguments, "--model", self.model, "--gallery", self.gallery, "--backend", "cpu")
 
-    def peer_graph(self, precision: str) -> Path:
-        """The peers' ONNX file, in "fp32" or "int8"."""
-        path = self.folder / f"peer_{precision}.onnx"
-        if path.exists():
-            return path
-        if precision == "fp32":
-            onnx.save(self.plain.model, path)
-        else:
-            sample = draw_sample(class_folders(self.base), self.bundle.preprocessing, CALIBRATION_IMAGES)
-            quantise_as_a_peer(self.peer_graph("fp32"), path, self.plain.normalise(sample.pixels))
+    @cached_property
+    def peer_graph(self) -> Path:
+        onnx.save(self.plain.model, path := self.folder / "peer.onnx")
         return path
+
+    def peer_pipeline(self, network: opencv.Network) -> opencv.Pipeline:
+        """With the classes of `gallery`."""
+        pipeline = opencv.Pipeline(network, self.bundle.preprocessing.size, self.plain.mean, self.plain.gain)
+        pipeline.enroll(self.jpegs("1080p"))
+        return pipeline
+
+    def peer_script(self, *photos: Path) -> processes.Command:
+        """The command line that runs that pipeline on ONNX Runtime."""
+        self.peer_pipeline(opencv.onnx_network(self.peer_graph)).save(saved := self.folder / "peer.npz")
+        return processes.python(opencv.__file__, self.peer_graph, saved, *photos)
 
     @property
     def probe(self) -> np.ndarray:
