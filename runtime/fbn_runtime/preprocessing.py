@@ -80,14 +80,26 @@ class Preprocessing:
         """Whether a picture is shrunk by OpenCV, which is ten times quicker than Pillow on a camera's frame."""
         return max(sides) > max(SMALL_SIDE, 2 * self.size) and self.interpolation != "nearest"
 
+    @property
+    def is_cubic(self) -> bool:
+        """Whether a large picture is interpolated by a cubic, and not linearly."""
+        return self.interpolation in ("bicubic", "lanczos")
+
+    def halvings(self, height: int, width: int) -> Iterator[tuple[bool, bool]]:
+        """For each time that a large picture is halved, whether its rows are and whether its columns are."""
+        while max(height, width) >= HALVING_GAP * self.size:
+            rows, columns = height >= 2 * self.size, width >= 2 * self.size
+            yield rows, columns
+            height, width = height >> rows, width >> columns
+
     def _shrink(self, rgb: np.ndarray) -> np.ndarray:
         """Halve, interpolate to twice the size, and halve again. Every step antialiases, and has SIMD in OpenCV."""
         if rgb.strides[2] < 0:  # `bgr[..., ::-1]`, which takes longer to copy than to shrink
             return self._shrink(rgb[..., ::-1])[..., ::-1].copy()
-        while max(rgb.shape[:2]) >= HALVING_GAP * self.size:
-            rgb = halve(rgb, *(side >= 2 * self.size for side in rgb.shape[:2]))
+        for rows, columns in self.halvings(*rgb.shape[:2]):
+            rgb = halve(rgb, rows, columns)
         cv2 = load_opencv()
-        kind = cv2.INTER_CUBIC if self.interpolation in ("bicubic", "lanczos") else cv2.INTER_LINEAR
+        kind = cv2.INTER_CUBIC if self.is_cubic else cv2.INTER_LINEAR
         return halve(cv2.resize(rgb, (2 * self.size, 2 * self.size), interpolation=kind))
 
     def read_all(self, sources: Sequence[S], progress: Progress = quietly) -> tuple[np.ndarray, list[S]]:

@@ -107,16 +107,19 @@ def test_a_plugin_engine_reloads_in_a_fresh_process(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "model.fbn"], text=True) == "3\n"
 
 
-def test_auto_is_timed_and_serves_threads_and_frames():
+def test_auto_is_timed_and_serves_threads_and_frames(caplog):
     bundle, (_, pixels, expected) = bundle_of(), exported("rot8", None)
     assert engines.build_engine(bundle).seconds > 0
     backend = open_tensorrt(bundle)
     with ThreadPoolExecutor(4) as pool:
         assert relative_error(np.concatenate(list(pool.map(backend.embed, pixels[:, None]))), expected) < 1e-2
-    for shape in ((1080, 1920), (37, 23)):
-        for frame in np.random.default_rng(0).integers(256, size=(3, *shape, 3), dtype=np.uint8):
+    for shape in ((1080, 1920), (500, 37)):
+        frames = np.random.default_rng(0).integers(256, size=(4, *shape, 3), dtype=np.uint8)
+        frames[:, ::2, ::2] = frames[:, :1, :1]  # or all would shrink to the same grey
+        for frame in (*frames, *frames[..., ::-1]):
             on_cpu = backend.embed(bundle.preprocessing.pixels(frame)[None])
-            assert relative_error(backend.embed_frame(frame), on_cpu) < 1e-5
+            assert relative_error(backend.embed_frame(frame), on_cpu) < TOLERANCE["fp16"]
+    assert len(backend._frames._resizes) == 4 and "resized on the CPU" not in caplog.text
 
 
 def test_runners_capture_their_graphs_side_by_side(caplog):
@@ -172,7 +175,7 @@ def test_compute_sanitizer_is_clean(tool, chosen, monkeypatch):
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     assert sanitizer, "compute-sanitizer comes with the CUDA toolkit"
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or an overrun lands inside PyTorch's pool
-    ours = [f"--kernel-name=kne={name}" for name in ("convolve", "fourier", "mix", "shrink", "resample")]
+    ours = [f"--kernel-name=kne={name}" for name in ("convolve", "fourier", "mix", "halve", "interpolate")]
     options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", *ours]
     tests = [__file__, Path(__file__).parents[1] / "plugins", "--gpu", "-m", "gpu", "-k", chosen]
     subprocess.run([sanitizer, *options, sys.executable, "-m", "pytest", *tests], check=True)

@@ -8,7 +8,7 @@ from fbn_plugins.launch import CudaError, Kernel
 from fbn_plugins.mixing import mix
 from tests.banks import layer_and_input, needs
 
-RESIZE = Kernel("resize.cu", "resample")
+RESIZE = Kernel("resize.cu", "interpolate")
 
 
 @pytest.fixture(autouse=True)

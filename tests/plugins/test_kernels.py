@@ -7,7 +7,7 @@ import torch
 from fbn_plugins.convolution import Convolution, suits_fourier
 from fbn_plugins.launch import CudaError
 from fbn_plugins.resizing import resize
-from fbn_runtime.preprocessing import INTERPOLATIONS, REDUCING_GAP, Preprocessing
+from fbn_runtime.preprocessing import Preprocessing
 from fbn_training import transforms
 from fbn_training.layers import FilterBankConv2d, kernels
 from tests import shim
@@ -124,25 +124,28 @@ def test_the_ops_gpu_path_forward_and_backward(monkeypatch, form, half):
 
 @on_each_device
 @pytest.mark.parametrize(
-    ("shape", "interpolation"),
-    [((135, 241), name) for name in INTERPOLATIONS]
-    + [(shape, "bicubic") for shape in [(96, 160), (40, 50), (7, 9), (16, 200), (61, 9), (1, 1)]],
-    ids=str,  # ragged cells, whole cells, no cells, enlarging, one axis left alone, height first, one pixel
+    ("shape", "interpolation", "bgr"),
+    [
+        pytest.param((271, 481), "bicubic", False, id="odd-sides"),
+        pytest.param((270, 480), "bilinear", False, id="linear"),
+        pytest.param((270, 480), "lanczos", True, id="bgr"),
+        pytest.param((40, 500), "bicubic", False, id="columns-halved-alone"),
+        pytest.param((460, 9), "bicubic", False, id="columns-enlarged"),
+    ],
 )
-def test_resize_equals_preprocessing(shape, interpolation, device):
-    frame = np.random.default_rng(0).choice(np.uint8([0, 3, 128, 255]), (*shape, 3))  # harsh, so that bicubic clips
-    preprocessing, memory = Preprocessing(16, interpolation), []
+def test_resize_equals_preprocessing(shape, interpolation, bgr, device):
+    blocks = np.random.default_rng(0).choice(np.uint8([0, 3, 128, 255]), (*shape, 3))  # harsh, so that bicubic clips
+    frame = blocks.repeat(11, axis=0).repeat(11, axis=1)[: shape[0], : shape[1]]
+    preprocessing = Preprocessing(16, interpolation)
+    memory = [torch.tensor((frame[..., ::-1] if bgr else frame).copy(), device=device)]
 
-    def upload(array):
-        assert array.flags.c_contiguous
-        memory.append(torch.tensor(array, device=device))
+    def allocate(size):
+        memory.append(torch.zeros(size, dtype=torch.uint8, device=device))
         return memory[-1].data_ptr()
 
-    for launch in resize(
-        upload(frame), upload(np.zeros((16, 16, 3), np.uint8)), shape, 16, preprocessing.resample, REDUCING_GAP, upload
-    ):
+    ends, halvings = (memory[0].data_ptr(), allocate(16 * 16 * 3)), preprocessing.halvings(*shape)
+    for launch in resize(ends, shape, halvings, 16, allocate, cubic=preprocessing.is_cubic, bgr=bgr):
         submit(launch, device)
 
-    # How Pillow rounds the mean of a cell depends on its version.
-    slack = max(shape) >= 2 * REDUCING_GAP * 16
-    np.testing.assert_allclose(memory[1].cpu().int(), preprocessing.pixels(frame), rtol=0, atol=slack)
+    # OpenCV interpolates in fixed point.
+    np.testing.assert_allclose(memory[1].view(16, 16, 3).cpu().int(), preprocessing.pixels(frame), rtol=0, atol=1)

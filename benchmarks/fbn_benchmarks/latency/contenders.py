@@ -9,7 +9,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from fbn_benchmarks.latency.peers.opencv import Network, Pipeline, read
+from fbn_benchmarks.latency.peers.opencv import Network, read
 from fbn_benchmarks.latency.race import Contender
 from fbn_benchmarks.latency.workbench import Workbench
 from fbn_runtime.data.images import read_image
@@ -41,7 +41,9 @@ def ours(bench: Workbench, name: str, recognizer: Recognizer, work: str) -> Cont
     return contender
 
 
-def opencv_peer(bench: Workbench, name: str, network: Network, work: str, target: float | None, antialias: bool = False) -> Contender:
+def opencv_peer(
+    bench: Workbench, name: str, network: Network, work: str, target: float | None, antialias: bool = False
+) -> Contender:
     """`work` is as for `ours`."""
     pipeline = bench.peer_pipeline(network)
     if antialias:

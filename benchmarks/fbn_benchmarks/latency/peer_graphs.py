@@ -1,6 +1,5 @@
 """Our network as a peer would have exported it: normalised NCHW floats in, and plain convolutions."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -40,19 +39,3 @@ def plain_network(bundle: Bundle) -> PlainNetwork:
     shape = ("batch", 3, size, size)
     graph.model.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("images", onnx.TensorProto.FLOAT, shape))
     return PlainNetwork(graph.finish(), -black / gain, gain)
-
-
-def quantise_as_a_peer(source: Path, target: Path, inputs: np.ndarray) -> None:
-    """ONNX Runtime's own static quantiser, with the `uint8` activations that its fast kernels need."""
-    from onnxruntime import quantization
-
-    feed = ({"images": image[None]} for image in inputs)
-
-    class Reader(quantization.CalibrationDataReader):
-        def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(feed, None)
-
-    quantization.quant_pre_process(source, target, skip_symbolic_shape=True)
-    quantization.quantize_static(
-        target, target, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8
-    )

@@ -12,7 +12,7 @@ from typing import Any
 from fbn_benchmarks.latency.jetson import Jetson
 from fbn_benchmarks.latency.race import Result, Timing
 
-LIBRARIES = re.compile(r"fbn|numpy|pillow|torch|timm|onnxruntime.*|opencv.*|tensorrt([-_]rtx)?|e2cnn|openvino|av|cykooz.resizer")
+LIBRARIES = re.compile(r"fbn|numpy|pillow|torch|timm|onnxruntime.*|opencv.*|tensorrt([-_]rtx)?|e2cnn|openvino|av")
 
 
 def describe_machine(jetson: Jetson | None) -> dict[str, Any]:

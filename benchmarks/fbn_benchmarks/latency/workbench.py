@@ -12,15 +12,11 @@ from PIL import Image
 
 from fbn_benchmarks.drawn_fish import KINDS, draw_folders
 from fbn_benchmarks.latency import photos, processes
-from fbn_benchmarks.latency.peer_graphs import PlainNetwork, plain_network, quantise_as_a_peer
+from fbn_benchmarks.latency.peer_graphs import PlainNetwork, plain_network
 from fbn_benchmarks.latency.peers import opencv
 from fbn_export.bundling import make_bundle
-from fbn_export.int8.search import CALIBRATION_IMAGES
-from fbn_export.samples import draw_sample
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Progress, quietly
-from fbn_runtime.data.folders import class_folders
-from fbn_runtime.errors import FbnError
 from fbn_runtime.recognizer import Recognizer
 from fbn_training.recipe import TIMM
 

@@ -26,7 +26,7 @@ class WholePhoto:
         self.takes_frames = self._embed_frame is not None
 
     def read(self, source: ImageSource, crop: Box | None) -> View:
-        if self.takes_frames and not crop and is_rgb(source) and min(source.shape[:2]) > self._preprocessing.size:
+        if self.takes_frames and not crop and is_rgb(source) and self._preprocessing.is_large(*source.shape[:2]):
             return View(source, Box(0, 0, source.shape[1], source.shape[0]))
         return self._preprocessing.view(source, crop)
 
