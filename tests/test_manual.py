@@ -38,7 +38,10 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
     monkeypatch.setattr(timm, "create_model", tiny)
     monkeypatch.setattr(Recipe, "epochs_for", lambda *_: 12)
     monkeypatch.chdir(tmp_path)
-    kinds = ["barred_orange", "spotted_blue"]
+    kinds = [
+        "striped_red",
+        "spotted_yellow",
+    ]  # the transformer is untrained, so it sees only colour; the new fish is blue
     draw_folders(Path("base"), kinds, 10, size=48)
     draw_folders(Path("labelled"), [*kinds, "new_fish"], 3, seed=1, size=48)
     (draw_folders(Path(), ["new_fish"], 5, seed=2, size=48) / "new_fish").rename("shots")
@@ -78,5 +81,5 @@ def test_options_and_links_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def test_the_changelog_begins_with_this_version():
-    assert re.search(r"^## (\S+)", PAGES[1].read_text("utf-8"), re.MULTILINE)[1] == version("fbn")
+def test_the_changelogs_latest_release_is_this_version():
+    assert re.search(r"^## (?!Unreleased)(\S+)", PAGES[1].read_text("utf-8"), re.MULTILINE)[1] == version("fbn")
