@@ -11,7 +11,7 @@ import torch
 from fbn_benchmarks.results import write_json
 from fbn_runtime.console import Progress
 from fbn_runtime.errors import FbnError
-from fbn_training.loop.resume import EarlierRun
+from fbn_training.loop.run import EarlierRun
 from fbn_training.recipe import Settings
 
 T = TypeVar("T")

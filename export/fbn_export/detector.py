@@ -9,8 +9,8 @@ from fbn_export.parity import Parity, largest_error
 from fbn_export.tracing import trace_module
 from fbn_runtime.backends.detector import DetectorBackend, open_detector
 from fbn_runtime.bundle import TOLERANCE, Bundle
-from fbn_training.detection.checkpoint import DetectorCheckpoint
-from fbn_training.detection.network import FEATURES, Detector
+from fbn_training.checkpoint import Checkpoint
+from fbn_training.models.detector import FEATURES, Detector
 
 
 class SceneGraph(nn.Module):
@@ -30,7 +30,7 @@ class RegionGraph(SceneGraph):
 
 def bundle_detector(path: Path) -> tuple[Bundle, Parity]:
     """The main object's embedding rests on the proposals and on both graphs, so one check covers them all."""
-    checkpoint = DetectorCheckpoint.load(path)
+    checkpoint = Checkpoint.load(path)
     detector, pixels = checkpoint.detector, checkpoint.sample
     images = torch.tensor(pixels[:1])
     with torch.no_grad():

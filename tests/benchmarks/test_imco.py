@@ -18,9 +18,9 @@ from fbn_runtime.data.views import embed_views
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.prototypes import Prototype
 from fbn_training.checkpoint import Checkpoint
+from fbn_training.classification.session import PhotoSession
 from fbn_training.classification.tail import Tail
 from fbn_training.compressing import session as compressing
-from fbn_training.compressing.session import Session
 from fbn_training.recipe import Recipe
 from fbn_training.training import train
 from fbn_training.tuning import tune
@@ -43,7 +43,7 @@ hold_out = 0
 def short_sessions():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compressing, "STEPS", 6)
-        patch.setattr(compressing, "PROBES", 64)
+        patch.setattr("fbn_training.classification.session.PROBES", 64)
         yield
 
 
@@ -71,8 +71,8 @@ def bench(root, *arguments):
 def session_of(root):
     checkpoint = Checkpoint.load(root / "work/fish/seed0-implanting.safetensors")
     names = [checkpoint.base.names[label] for label in checkpoint.sample_labels[::3]]
-    session = Session(Tail(checkpoint.embedder), checkpoint.sample[::3], names, Recipe(), 1)
-    return session, session.task(checkpoint.base.calibration.whitening, checkpoint.base.prototypes())
+    session = PhotoSession(Tail(checkpoint.embedder), checkpoint.sample[::3], names, Recipe(), 1)
+    return session, session.task(checkpoint.base.calibration, checkpoint.base.prototypes())
 
 
 def test_there_is_a_row_for_each_method_and_head_and_other_data_keep_theirs(root):

@@ -26,15 +26,17 @@ from fbn_runtime.bundle import Bundle
 from fbn_runtime.cli import main as edge
 from fbn_runtime.data.boxes import box_iou
 from fbn_runtime.data.datasets import read_scenes
+from fbn_runtime.errors import FbnError
 from fbn_runtime.gpu import device, engines, library
 from fbn_runtime.graphs.half import to_half
 from fbn_runtime.graphs.joining import join
 from fbn_runtime.graphs.lowering import lowerings
 from fbn_runtime.head.regions import PROPOSALS
+from fbn_training import training
+from fbn_training.checkpoint import Checkpoint
 from fbn_training.cli import main as train
-from fbn_training.detection.checkpoint import DetectorCheckpoint
+from fbn_training.data.scenes import LabelledScenes
 from fbn_training.detection.trainer import DetectorTrainer
-from fbn_training.detection.training import Labelled
 from fbn_training.recipe import DetectorRecipe
 from tests.banks import needs
 from tests.detection.scenes import BASE, NEW, save_coco, save_yolo, scene, scenes
@@ -192,7 +194,7 @@ def test_tuning_moves_only_the_embedding_and_keeps_the_base_classes(trained, her
     run(edge, "enroll", "--images", "shots")
     result = run(train, "--from", trained / "model.safetensors", "--shots", shots, "--out", "tuned.safetensors")
     assert "Tuned on 6 shots of 1 class" in result.stdout
-    old, new = (DetectorCheckpoint.load(path) for path in (trained / "model.safetensors", Path("tuned.safetensors")))
+    old, new = (Checkpoint.load(path) for path in (trained / "model.safetensors", Path("tuned.safetensors")))
     before, after = old.detector.state_dict(), new.detector.state_dict()
     assert {name for name in before if not before[name].equal(after[name])} == {
         "embedder.fc6.weight",
@@ -204,6 +206,13 @@ def test_tuning_moves_only_the_embedding_and_keeps_the_base_classes(trained, her
         run(export, "tuned.safetensors", "--out", "tuned.fbn")
         for gallery in ("gallery.db", "empty.db"):
             assert_finds(predict("--model", "tuned.fbn", "--gallery", gallery)["objects"], here)
+
+
+def test_a_detector_is_refused_where_a_classifier_is_needed(trained):
+    with pytest.raises(FbnError, match="holds a detector"):
+        assert Checkpoint.load(trained / "model.safetensors").embedder
+    with pytest.raises(FbnError, match="a DetectorRecipe needs scenes"):
+        training.train({"red": []}, DetectorRecipe(), trained / "unwritten")
 
 
 def test_the_benchmark_compares_four_methods(trained, here):
@@ -218,7 +227,7 @@ def test_the_benchmark_compares_four_methods(trained, here):
 
 
 def test_a_resumed_run_takes_the_steps_of_an_unbroken_one(tmp_path):
-    photos = Labelled.read(read_scenes(save_yolo(tmp_path, scenes(BASE, 2), BASE)))
+    photos = LabelledScenes.read(read_scenes(save_yolo(tmp_path, scenes(BASE, 2), BASE)))
     recipe = DetectorRecipe(size=96, width=8, hidden=8, epochs=2, batch_size=4)
     unbroken, resumed = (DetectorTrainer(recipe, photos.scenes, photos.names) for _ in range(2))
     unbroken.run_epoch()

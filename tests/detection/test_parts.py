@@ -16,8 +16,8 @@ from fbn_runtime.gallery.photos import box_of, cut_out
 from fbn_runtime.head.detections import Detection
 from fbn_runtime.live.events import Steadier
 from fbn_runtime.packs import import_packs, write_pack
-from fbn_training.detection.pooling import pool
-from fbn_training.detection.windows import Windows
+from fbn_training.detection.crops import RandomCrops
+from fbn_training.models.roi_align import roi_align
 from tests.bundles import encoded, make_bundle, photo
 from tests.detection.scenes import BASE, COLOURS, save_coco, save_yolo, scene, scenes
 
@@ -27,7 +27,7 @@ BOXES = torch.tensor([[3.0, 10, 100, 60], [0, 0, 160, 96], [50, 50, 53, 55], [5,
 def test_pooling_is_roi_align_in_value_and_gradient():
     """The second box fills the map, and the third is smaller than a cell."""
     maps = torch.randn(1, 5, 12, 20, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    ours, theirs = pool(maps[0].permute(1, 2, 0), BOXES, 8, 7, 2), ops.roi_align(maps, [BOXES], 7, 1 / 8, 2)
+    ours, theirs = roi_align(maps[0].permute(1, 2, 0), BOXES, 8, 7, 2), ops.roi_align(maps, [BOXES], 7, 1 / 8, 2)
     torch.testing.assert_close(ours.permute(0, 3, 1, 2), theirs, atol=1e-5, rtol=0)
     torch.testing.assert_close(
         *(torch.autograd.grad(each.square().sum(), maps) for each in (ours, theirs)), atol=1e-4, rtol=1e-5
@@ -48,10 +48,10 @@ def fill(pixels, box, name):
     return (np.abs(np.asarray(pixels)[top:bottom, left:right].astype(int) - COLOURS[name]).max(2) < 90).mean()
 
 
-def test_training_windows_keep_their_boxes_on_the_objects(tmp_path):
+def test_training_crops_keep_their_boxes_on_the_objects(tmp_path):
     data = read_scenes(save_yolo(tmp_path, [*scenes(BASE, 4), scene([], 0)], BASE))
-    windows = list(Windows(data.scenes, BASE, 128, mirror=True).draw(30, [0]))
-    fills = [fill(each.pixels, box, BASE[label - 1]) for each in windows for box, label in zip(*each[1:], strict=True)]
+    crops = list(RandomCrops(data.scenes, BASE, 128, mirror=True).draw(30, [0]))
+    fills = [fill(each.pixels, box, BASE[label - 1]) for each in crops for box, label in zip(*each[1:], strict=True)]
     assert len(fills) > 20 and 0.7 < np.median(fills) < 0.9 and min(fills) > 0.5
 
 

@@ -51,6 +51,11 @@ def test_a_missing_checkpoint_is_refused(tmp_path):
         Checkpoint.load(tmp_path / "model.safetensors")
 
 
+def test_a_classifier_is_refused_where_a_detector_is_needed():
+    with pytest.raises(FbnError, match="needs a detector"):
+        assert Checkpoint.load(FORMAT_1).detector
+
+
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(tensor_file, "FORMAT", tensor_file.FORMAT + 1)

@@ -8,10 +8,10 @@ from fbn_runtime.head.fitting import calibrate
 from fbn_runtime.head.prototypes import Prototype
 from fbn_runtime.head.whitening import POWER, Whitening, unit
 from fbn_training import fusion
+from fbn_training.classification.session import SCALE, PhotoSession, PhotoTask
 from fbn_training.classification.tail import Tail
-from fbn_training.classification.task import SCALE, Task
 from fbn_training.compressing.carrying import carry, old_to_new
-from fbn_training.compressing.session import Compressor, Session
+from fbn_training.compressing.session import Compressor
 from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import FUSION_RATES, Recipe
 
@@ -33,9 +33,9 @@ def learn(name, importance, **settings):
     """The tail after one session, its state before, and the loss before and after."""
     recipe, embedder = network(**settings)
     tail, before = Tail(embedder), {key: value.clone() for key, value in embedder.state_dict().items()}
-    session = Session(tail, PIXELS, NAMES, recipe, turns=2)
+    session = PhotoSession(tail, PIXELS, NAMES, recipe, turns=2)
     vectors = embedder.embed(PIXELS)
-    task = session.task(Whitening.fit([vectors[:, None]], vectors.shape[1]), {})
+    task = PhotoTask(Whitening.fit([vectors[:, None]], vectors.shape[1]), {}, NAMES, CPU)
     first = session.outcome(task, 0).losses.mean().item()
     Compressor(name, FUSION_RATES["plain"], [torch.tensor(importance)] * 2).learn(session, task)
     return tail, before, (first, session.outcome(task, 0).losses.mean().item())
@@ -81,7 +81,7 @@ def test_the_task_scores_as_the_head_would_with_the_query_left_out():
     whitening = Whitening.fit([vectors], 6)
     whitened, known = whitening(vectors), {"old": Prototype(np.linspace(-0.3, 0.3, 6, dtype=np.float32), 3)}
     embeddings = torch.tensor(vectors, requires_grad=True)
-    losses, error = Task(whitening, known, ["old", "new", "new", "new", "single"], CPU)(embeddings)
+    losses, error = PhotoTask(whitening, known, ["old", "new", "new", "new", "single"], CPU)(embeddings)
 
     old, new = Prototype.merge([known["old"], Prototype.of(whitened[:1])]).mean, whitened[1:4].mean((0, 1))
     single = whitened[4].mean(0)

@@ -12,13 +12,13 @@ from fbn_runtime.console import quietly
 from fbn_runtime.data.folders import class_folders
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.classification.distillation import prepare_lessons, rendered
-from fbn_training.classification.trainer import Trainer
+from fbn_training.classification.distillation import make_transfer_set, rendered
+from fbn_training.classification.trainer import ClassifierTrainer
 from fbn_training.cli import main
 from fbn_training.data import augment
 from fbn_training.data.footage import find_footage, read_footage
 from fbn_training.data.photos import Photos
-from fbn_training.distributed import ALONE
+from fbn_training.distributed import ONE_PROCESS
 from fbn_training.recipe import Recipe
 
 KINDS = ["barred_orange", "spotted_blue", "spotted_yellow"]
@@ -79,13 +79,13 @@ def test_recolouring_changes_the_subject_and_keeps_the_mean():
 def test_the_student_learns_the_teachers_answers(base):
     recipe = Recipe(size=16, width=16, epochs=25, batch_size=12, teacher=TEACHER, teacher_views=3)
     photos = Photos.read(class_folders(base), Preprocessing(16))
-    lessons = prepare_lessons(recipe, photos, [], ALONE, quietly)
-    assert len(lessons.pixels) == len(lessons.targets) == 3 * 36
-    trainer = Trainer(recipe, photos.pixels, photos.labels, CPU, lessons=lessons)
+    transfer_set = make_transfer_set(recipe, photos, [], ONE_PROCESS, quietly)
+    assert len(transfer_set.pixels) == len(transfer_set.targets) == 3 * 36
+    trainer = ClassifierTrainer(recipe, photos.pixels, photos.labels, CPU, transfer_set=transfer_set)
     for _ in range(25):
         trainer.run_epoch()
-    answers = trainer.learner.imitation.map(trainer.embedder(torch.tensor(lessons.pixels[:])))
-    targets = torch.tensor(lessons.targets).float()
+    answers = trainer.model.imitation.map(trainer.embedder(torch.tensor(transfer_set.pixels[:])))
+    targets = torch.tensor(transfer_set.targets).float()
     own, others = (torch.cosine_similarity(answers, each).mean() for each in (targets, targets.roll(20, 0)))
     assert own > others + 0.4
 

@@ -4,8 +4,8 @@ import torch
 from torch.nn import functional
 
 from fbn_runtime.errors import FbnError
-from fbn_training.classification.trainer import Trainer
-from fbn_training.distributed import Team
+from fbn_training.classification.trainer import ClassifierTrainer
+from fbn_training.distributed import World
 from fbn_training.loop import implanting
 from fbn_training.loop.implanting import Episodes, implant, implanting_loss
 from fbn_training.recipe import Recipe
@@ -19,7 +19,7 @@ def trainer(**settings):
     recipe = Recipe(
         **{"arch": "resnet8", "size": 8, "width": 8, "epochs": 3, "batch_size": 16, "implanting": True} | settings
     )
-    return Trainer(recipe, PIXELS, LABELS, torch.device("cpu"))
+    return ClassifierTrainer(recipe, PIXELS, LABELS, torch.device("cpu"))
 
 
 def same(one, other):
@@ -87,17 +87,17 @@ def test_the_loss_draws_classes_tighter():
 
 def test_an_episode_adds_its_loss_to_the_usual_one():
     run = trainer(epochs=1)
-    episode = next(run._batches())
-    extra = run.learner(episode) - run.learner(episode._replace(ratios=None))
+    episode = next(run.batches())
+    extra = run.model(episode) - run.model(episode._replace(ratios=None))
     assert extra.item() == pytest.approx(implanting_loss(run.embedder(episode.images), episode.ratios).item(), rel=0.05)
 
 
-def test_each_process_of_a_team_gets_whole_episodes_of_its_own():
+def test_each_process_gets_whole_episodes_of_its_own():
     batches = []
     for rank in range(2):
         run = trainer(epochs=1, batch_size=32)
-        run.team, run.episodes = Team(rank, 2), Episodes(LABELS, 16)
-        batches.append(next(run._batches()))
+        run.world, run.episodes = World(rank, 2), Episodes(LABELS, 16)
+        batches.append(next(run.batches()))
     for batch in batches:
         assert len(batch.images) == 16 and (batch.labels.view(4, 4) == batch.labels[::4, None]).all()
     assert not batches[0].rows.equal(batches[1].rows)

@@ -15,11 +15,11 @@ from fbn_runtime.data.folders import class_folders
 from fbn_runtime.errors import FbnError
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.classification.trainer import Trainer
-from fbn_training.data.loader import Feeder
+from fbn_training.classification.trainer import ClassifierTrainer
+from fbn_training.data.loader import Loader
 from fbn_training.data.photos import Photos
 from fbn_training.data.pixels import Pixels
-from fbn_training.distributed import Team
+from fbn_training.distributed import World
 from fbn_training.loop import losses
 from fbn_training.loop.losses import Objective, PrototypeLoss
 from fbn_training.models.resnet import Architecture
@@ -31,25 +31,25 @@ KINDS = ["barred_orange", "spotted_blue", "spotted_yellow"]
 EPOCH = """
 import sys, numpy, safetensors.torch, torch
 from fbn_training.classification import trainer
-from fbn_training.loop import precision
+from fbn_training.loop import optimisers, precision
 from fbn_training.recipe import Recipe
 
-def epoch(team):
+def epoch(world):
     real = precision.fast_dtype
-    trainer.fast_dtype = precision.fast_dtype = lambda device: torch.float32
+    optimisers.fast_dtype = precision.fast_dtype = lambda device: torch.float32
     pixels = numpy.random.default_rng(0).integers(0, 256, (24, 8, 8, 3), numpy.uint8)
     recipe = Recipe(size=8, width=8, epochs=2, batch_size=8)
-    run = trainer.Trainer(recipe, pixels, numpy.arange(24) % 3, torch.device("cpu"), team)
-    run.learner.eval()
-    for batch in run._batches():
+    run = trainer.ClassifierTrainer(recipe, pixels, numpy.arange(24) % 3, torch.device("cpu"), world)
+    run.model.eval()
+    for batch in run.batches():
         run.step(batch)
-    trainer.fast_dtype = precision.fast_dtype = real
+    optimisers.fast_dtype = precision.fast_dtype = real
     return {name: weight.detach().contiguous() for name, weight in run.embedder.named_parameters()}
 
 if __name__ == "__main__":
-    from fbn_training.distributed import join_team
-    with join_team() as team:
-        safetensors.torch.save_file(epoch(team), f"{team.rank}.weights")
+    from fbn_training.distributed import init_distributed
+    with init_distributed() as world:
+        safetensors.torch.save_file(epoch(world), f"{world.rank}.weights")
 """
 
 
@@ -74,7 +74,7 @@ def test_two_processes_take_the_steps_that_one_takes(tmp_path):
     first, second = (safetensors.torch.load_file(tmp_path / f"{rank}.weights") for rank in (0, 1))
     exec(EPOCH, script := {"__name__": "epoch"})
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    torch.testing.assert_close(first, script["epoch"](Team()), rtol=0, atol=1e-4)
+    torch.testing.assert_close(first, script["epoch"](World()), rtol=0, atol=1e-4)
 
 
 def test_the_command_runs_under_torchrun_and_reports_once(tmp_path, monkeypatch):
@@ -93,7 +93,9 @@ def test_the_command_runs_under_torchrun_and_reports_once(tmp_path, monkeypatch)
 
 def test_a_batch_too_small_to_share_is_refused():
     with pytest.raises(FbnError, match="4 processes need a batch_size"):
-        Trainer(Recipe(batch_size=4), np.zeros((9, 8, 8, 3), np.uint8), np.arange(9), torch.device("cpu"), Team(0, 4))
+        ClassifierTrainer(
+            Recipe(batch_size=4), np.zeros((9, 8, 8, 3), np.uint8), np.arange(9), torch.device("cpu"), World(0, 4)
+        )
 
 
 def test_photos_are_never_all_in_memory(tmp_path):
@@ -105,7 +107,7 @@ def test_photos_are_never_all_in_memory(tmp_path):
     try:
         trained, _ = Photos.read(classes, Preprocessing(256, "nearest")).split(0.1)
         trained.fingerprint()
-        seen = sum(map(len, Feeder(trained.pixels, torch.device("cpu")).batches(torch.arange(900).view(-1, 20))))
+        seen = sum(map(len, Loader(trained.pixels, torch.device("cpu")).batches(torch.arange(900).view(-1, 20))))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -118,7 +120,7 @@ def test_a_feed_gives_the_rows_asked_for(monkeypatch, device, share):
     monkeypatch.setattr("fbn_training.data.loader.GPU_SHARE", share)
     array = np.random.default_rng(0).integers(0, 256, (12, 4, 4, 3), np.uint8)
     order = torch.tensor([[5, 0], [2, 2], [1, 4]])
-    batches = Feeder(Pixels.store(array, 4).subset(np.arange(6) * 2), torch.device(device)).batches(order)
+    batches = Loader(Pixels.store(array, 4).subset(np.arange(6) * 2), torch.device(device)).batches(order)
     np.testing.assert_array_equal(torch.stack(list(batches)).cpu(), array[2 * order.numpy()])
 
 
@@ -130,7 +132,7 @@ def test_the_instance_loss_is_bounded_at_a_million_photos():
     rows = torch.tensor([0, 1, 999_999 // objective.spacing * objective.spacing, 999_999])
     objective(torch.randn(4, architecture.embedding_width), rows % 2, rows).backward()
     moved = objective.instances.prototypes.grad.any(1)
-    assert moved[[0, -1]].all() and moved.sum() <= losses.MAX_RIVALS + 2
+    assert moved[[0, -1]].all() and moved.sum() <= losses.MAX_NEGATIVES + 2
 
 
 def test_features_with_no_prototype_add_nothing():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fbn_runtime.errors import FbnError
-from fbn_training.classification.trainer import Trainer
+from fbn_training.classification.trainer import ClassifierTrainer
 from fbn_training.data import augment
 from fbn_training.data.photos import Photos
 from fbn_training.data.pixels import Pixels
@@ -125,7 +125,7 @@ def test_each_photo_gets_a_view_of_its_own():
 
 def small_trainer(device="cpu", **settings):
     recipe = Recipe(**{"size": 8, "width": 8, "epochs": 30, "crop": 1, "rotation": 0, **settings})
-    return Trainer(recipe, noise(8, recipe.size), np.arange(8) % 2, torch.device(device))
+    return ClassifierTrainer(recipe, noise(8, recipe.size), np.arange(8) % 2, torch.device(device))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -177,6 +177,6 @@ def test_a_shift_moves_by_whole_pixels():
 
 def test_a_pasted_square_shows_the_image_before_and_its_share_is_told():
     images = torch.arange(200.0).view(-1, 1, 1, 1).expand(-1, 16, 16, 3)
-    mixed, shares = augment.paste(images, augment.draw_patches(200, 0.6, 16, torch.Generator().manual_seed(0)))
+    mixed, shares = augment.cutmix(images, augment.draw_patches(200, 0.6, 16, torch.Generator().manual_seed(0)))
     torch.testing.assert_close(mixed.mean((1, 2, 3)), images[:, 0, 0, 0].lerp(images[:, 0, 0, 0].roll(1), shares))
     assert (shares > 0).float().mean() == pytest.approx(0.6, abs=0.1) and shares.max() < 0.5

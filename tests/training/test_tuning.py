@@ -16,9 +16,10 @@ from fbn_runtime.data.folders import class_folders
 from fbn_runtime.gallery import Gallery, photos
 from fbn_runtime.head.fitting import fit_base
 from fbn_training.checkpoint import Checkpoint
+from fbn_training.classification.session import open_session
 from fbn_training.cli import main
-from fbn_training.compressing import shots
-from fbn_training.compressing.shots import read_shots
+from fbn_training.compressing.shots import balanced
+from fbn_training.recipe import Recipe
 
 BASE = ["barred_orange", "spotted_blue", "spotted_yellow", "striped_red"]
 NEW = ["new_fish", "spotted_red"]
@@ -138,20 +139,25 @@ def test_a_gallerys_edits_to_base_classes_are_followed(old):
     gallery.rename(BASE[3], "renamed")
     gallery.remove(NEW[0])
     gallery.close()
-    found = read_shots(Path("gallery.db"), old.base, old.embedder.preprocessing)
+    found, known = open_session(old, Path("gallery.db"), Recipe())
     assert found.names == [NEW[1]] * 5
-    assert {name: prototype.photos for name, prototype in found.known.items()} == {BASE[2]: 32, "renamed": 16}
+    assert {name: prototype.photos for name, prototype in known.items()} == {BASE[2]: 32, "renamed": 16}
 
 
 @pytest.mark.parametrize(("most", "counts"), [(20, [2, 2, 8, 8]), (19, [2, 6, 6]), (5, [5])])
 def test_a_large_session_is_sampled(old, trained, monkeypatch, most, counts):
-    monkeypatch.setattr(shots, "MOST_SHOTS", most)
+    monkeypatch.setattr("fbn_training.classification.session.MOST_SHOTS", most)
     for name, count in zip(BASE, (8, 2, 8, 2), strict=True):
         Path("many", name).mkdir(parents=True)
         for path in class_folders(trained / "base")[name][:count]:
             shutil.copy(path, Path("many", name))
-    found = read_shots(Path("many"), old.base, old.embedder.preprocessing)
-    assert sorted(np.unique(found.names, return_counts=True)[1]) == counts and len(found.pixels) == sum(counts)
+    found, _ = open_session(old, Path("many"), Recipe())
+    assert sorted(np.unique(found.names, return_counts=True)[1]) == counts
+
+
+def test_shots_over_the_budget_are_evenly_spaced_and_every_class_keeps_one():
+    assert balanced({"a": range(9), "b": range(2)}, 6) == {"a": [0, 4, 8], "b": [0, 1]}
+    assert balanced(dict.fromkeys("abc", range(4)), 2) == {"a": [0], "b": [0], "c": [0]}
 
 
 def test_bad_input_gets_one_line_and_writes_nothing(old):

@@ -1,10 +1,9 @@
 """A trained network, with all that export needs beside it, in one safetensors file."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,88 +11,94 @@ from torch import Tensor
 
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head.base import BaseStatistics
-from fbn_runtime.head.classifier import Head
-from fbn_training.data.pixels import Pixels
 from fbn_training.embedder import Embedder
 from fbn_training.models.resnet import Architecture
 from fbn_training.tensor_file import prefixed, read_record, read_tensors, section, write_tensors
 
+if TYPE_CHECKING:
+    from fbn_training.models.detector import Detector, DetectorArchitecture
+
 KIND = "checkpoint"
-EMBED_BATCH = 64
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`sample` is uint8 (N, size, size, 3): real base photos, on which export checks and calibrates.
+    """A classifier or a detector. `run` records the recipe and the data that gave it.
 
-    A compact checkpoint has none. `sample_labels` (N,) indexes `base.names`, and `run` records the recipe and the
-    data that gave all this. `importance` says how much all sessions so far rest on each weight that tuning changes.
+    `importance` says how much all sessions so far rest on each weight that tuning changes.
+    `sample` is uint8 (N, size, size, 3): real base photos, on which export checks and calibrates. A compact
+    checkpoint has none. A classifier's have `sample_labels` (N,), which index `base.names`.
     """
 
-    architecture: Architecture
-    embedder: Embedder
+    architecture: "Architecture | DetectorArchitecture"
+    network: "Embedder | Detector"
     base: BaseStatistics
-    sample: np.ndarray
-    sample_labels: np.ndarray
     run: dict[str, Any]
-    importance: Sequence[Tensor] = ()
+    importance: Sequence[Tensor]
+    sample: np.ndarray
+    sample_labels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
-    def save(self, path: Path, compact: bool = False) -> None:
-        """`compact` leaves the photos out, rounds filters and whitening to FP16, and averages importance over taps."""
-        importance = [shares.mean((2, 3), keepdim=True) for shares in self.importance] if compact else self.importance
-        tensors = prefixed("network", self.embedder.state_dict()) | head_tensors(self.base, importance)
-        photos = slice(0 if compact else None)
+    @property
+    def is_detector(self) -> bool:
+        return not isinstance(self.network, Embedder)
+
+    @property
+    def embedder(self) -> Embedder:
+        if not isinstance(self.network, Embedder):
+            raise FbnError("The checkpoint holds a detector, and this needs a network that names whole photos.")
+        return self.network
+
+    @property
+    def detector(self) -> "Detector":
+        if isinstance(self.network, Embedder):
+            raise FbnError("The checkpoint holds a network that names whole photos, and this needs a detector.")
+        return self.network
+
+    def save(self, path: Path, compact: bool | None = None) -> None:
+        """`compact` leaves the photos out, rounds filters and whitening to FP16, and averages importance over taps.
+
+        By default the recipe decides.
+        """
+        compact = self.run["recipe"].get("compact") if compact is None else compact
+        tensors = prefixed("network", self.network.state_dict())
+        tensors |= prefixed("base", {name: torch.tensor(array) for name, array in self.base.arrays().items()})
+        for layer, shares in enumerate(self.importance):
+            tensors[f"importance.{layer}"] = (shares.mean((2, 3), keepdim=True) if compact else shares).half()
         if compact:
             tensors |= {name: each.half() for name, each in tensors.items() if each.ndim == 4 or name == "base.matrix"}
-        tensors |= {
-            "sample": torch.tensor(self.sample[photos]),
-            "sample_labels": torch.tensor(self.sample_labels[photos]),
-        }
-        record = {"architecture": asdict(self.architecture), "classes": self.base.names, "run": self.run}
-        write_tensors(path, KIND, record, tensors)
-
-    def first_choices(self, pixels: Pixels | np.ndarray) -> np.ndarray:
-        """The name of the base class that each image is most like."""
-        head, starts = Head.from_base(self.base), range(0, len(pixels), EMBED_BATCH)
-        batches = (self.embedder.embed(pixels[start : start + EMBED_BATCH]) for start in starts)
-        return np.array([decision.top[0].label for batch in batches for decision in head.decide(batch)])
+        photos = slice(0 if compact else None)
+        tensors["sample"] = torch.tensor(self.sample[photos])
+        if not self.is_detector:
+            tensors["sample_labels"] = torch.tensor(self.sample_labels[photos])
+        record = {"detector" if self.is_detector else "architecture": asdict(self.architecture)}
+        write_tensors(path, KIND, record | {"classes": self.base.names, "run": self.run}, tensors)
 
     @classmethod
     def load(cls, path: Path | str) -> "Checkpoint":
-        """The embedder comes on the CPU, in eval mode."""
-        record, tensors = read_tensors(Path(path), KIND)
-        if "detector" in record:
-            raise FbnError(f"{path} holds a detector, and this needs a network that names whole photos.")
-        with building(path):
-            architecture = Architecture(**record["architecture"])
-            embedder = architecture.build().eval()
-            embedder.load_state_dict(section("network", tensors))
-            base, importance = read_head(record, tensors)
-            sample, labels = tensors["sample"].numpy(), tensors["sample_labels"].numpy()
-            return cls(architecture, embedder, base, sample, labels, record["run"], importance)
+        """The network comes on the CPU, in eval mode."""
+        record, stored = read_tensors(Path(path), KIND)
+        tensors = {name: each.float() if each.dtype == torch.half else each for name, each in stored.items()}
+        try:
+            architecture = _architecture(record)
+            network = architecture.build().eval()
+            network.load_state_dict(section("network", tensors))
+            arrays = {name: tensor.numpy() for name, tensor in section("base", tensors).items()}
+            base = BaseStatistics.from_arrays(record["classes"], arrays)
+            importance = [shares for _, shares in sorted(section("importance", tensors).items())]
+            sample = {name: tensors[name].numpy() for name in ("sample", "sample_labels") if name in tensors}
+            return cls(architecture, network, base, record["run"], importance, **sample)
+        except (KeyError, RuntimeError, TypeError) as error:
+            raise FbnError(f"{path} holds a network that this fbn cannot build. Upgrade fbn.") from error
 
 
 def holds_detector(path: Path) -> bool:
+    """Reads only the file's header."""
     return "detector" in read_record(path, KIND)
 
 
-def head_tensors(base: BaseStatistics, importance: Sequence[Tensor]) -> dict[str, Tensor]:
-    """What every kind of checkpoint holds beside its network."""
-    tensors = prefixed("base", {name: torch.tensor(array) for name, array in base.arrays().items()})
-    return tensors | {f"importance.{layer}": shares.half() for layer, shares in enumerate(importance)}
+def _architecture(record: dict[str, Any]) -> "Architecture | DetectorArchitecture":
+    if "detector" not in record:
+        return Architecture(**record["architecture"])
+    from fbn_training.models.detector import DetectorArchitecture  # timm and torchvision take seconds to import
 
-
-def read_head(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[BaseStatistics, list[Tensor]]:
-    """The inverse of `head_tensors`."""
-    whole = {name: tensor.float() if tensor.dtype == torch.half else tensor for name, tensor in tensors.items()}
-    arrays = {name: tensor.numpy() for name, tensor in section("base", whole).items()}
-    importance = [shares for _, shares in sorted(section("importance", whole).items())]
-    return BaseStatistics.from_arrays(record["classes"], arrays), importance
-
-
-@contextmanager
-def building(path: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, RuntimeError, TypeError) as error:
-        raise FbnError(f"{path} holds a network that this fbn cannot build. Upgrade fbn.") from error
+    return DetectorArchitecture(**record["detector"])

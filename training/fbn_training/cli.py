@@ -64,7 +64,7 @@ TUNING_ONLY, ANY_RUN = {"source", "shots", "fusion", "rate"}, {"data", "seed", "
     multiple=True,
     type=click.Path(path_type=Path),
     metavar="PATH",
-    help="Photos, a video or a folder of either, for the teacher to set more lessons on. May be repeated.",
+    help="Photos, a video or a folder of either, for the teacher to be distilled on too. May be repeated.",
 )
 @click.option("--seed", type=click.IntRange(0), metavar="N", help=f"[default: {Recipe.seed}]")
 @click.option("--recipe", "recipe_file", type=FILE, help="A TOML file of settings. Options override it.")
@@ -106,12 +106,7 @@ def main(context: click.Context, **options: Any) -> None:
 def _tune(
     source: Path, shots: Path, fusion: str, rate: float | None, data: Path | None, seed: int | None, out: Path | None
 ) -> None:
-    from fbn_training.checkpoint import holds_detector
-
-    if holds_detector(source):
-        from fbn_training.detection.tuning import tune_detector as tune
-    else:
-        from fbn_training.tuning import tune
+    from fbn_training.tuning import tune
 
     out = out or source.with_suffix(".tuned.safetensors")
     tuned = tune(source, shots, out, fusion, rate, seed or 0, data, progress_bar)
@@ -138,26 +133,20 @@ def _train(
 
     import torch
 
-    from fbn_training.distributed import join_team
-    from fbn_training.loop.resume import EarlierRun
+    from fbn_training.distributed import init_distributed
+    from fbn_training.loop.run import EarlierRun
+    from fbn_training.training import train
 
     earlier = EarlierRun.find(out) if resume else None
     recipe = replace(recipe or (earlier.recipe if earlier and type(earlier.recipe) is kind else kind()), **settings)
     try:
-        with join_team() as team:
-            if not team.leads:
+        with init_distributed() as world:
+            if not world.is_primary:
                 logging.getLogger("fbn").setLevel(logging.ERROR)
             elif resume and not earlier:
                 click.echo(f"No run has been saved for {out}, so this one starts from the beginning.", err=True)
-            progress = progress_bar if team.leads else quietly
-            if isinstance(recipe, DetectorRecipe):
-                from fbn_training.detection.training import train_and_score
-
-                result = train_and_score(data, recipe, out, earlier, progress, team)
-            else:
-                from fbn_training.training import train
-
-                result = train(data, recipe, out, earlier, progress, team, unlabelled)
+            progress = progress_bar if world.is_primary else quietly
+            result = train(data, recipe, out, earlier, progress, world, unlabelled)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise FbnError(
             f"Out of memory at {recipe.size} px and {recipe.batch_size} photos a step. "
@@ -168,5 +157,5 @@ def _train(
             f"{result.measure} on {result.photos} {result.split} photos: "
             f"{result.mean:.1%} (the mean of {count(result.classes, 'class')})"
         )
-    if team.leads and (not earlier or earlier.state):
+    if world.is_primary and (not earlier or earlier.state):
         click.echo(f"Wrote {out}")

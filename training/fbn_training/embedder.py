@@ -32,10 +32,12 @@ class Embedder(nn.Module):
         self.register_buffer("gain", 1 / (255 * torch.tensor(deviation).view(1, 3, 1, 1)), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        # TensorRT cannot transpose uint8, so the cast comes first.
-        pixels = images.to(self.mean.dtype).permute(0, 3, 1, 2)
-        features = self.backbone((pixels - self.mean) * self.gain)
+        features = self.backbone(self.standardise(images))
         return nn.functional.normalize(features.to(self.mean.dtype), dim=1)
+
+    def standardise(self, images: Tensor) -> Tensor:
+        """The backbone's input. TensorRT cannot transpose uint8, so the cast comes first."""
+        return (images.to(self.mean.dtype).permute(0, 3, 1, 2) - self.mean) * self.gain
 
     @torch.inference_mode()
     def embed(self, pixels: np.ndarray) -> np.ndarray:

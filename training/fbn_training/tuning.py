@@ -1,10 +1,9 @@
-"""From a checkpoint and the shots of new classes to a new checkpoint."""
+"""A tuning run: from a checkpoint and the shots of new classes to a new checkpoint."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +13,13 @@ from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.folders import class_folders
 from fbn_runtime.errors import FbnError
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.classification.tail import Tail
+from fbn_training.classification.session import base_importance, open_session
+from fbn_training.classification.training import top1
 from fbn_training.compressing.carrying import carry
-from fbn_training.compressing.session import Compressor, Session, base_importance
-from fbn_training.compressing.shots import read_shots
+from fbn_training.compressing.session import Compressor, Session
 from fbn_training.data.photos import Photos
-from fbn_training.distributed import ALONE
-from fbn_training.recipe import DEFAULT_FUSION, FUSION_RATES, Recipe
+from fbn_training.distributed import ONE_PROCESS
+from fbn_training.recipe import DEFAULT_FUSION, DETECTOR_RATE, FUSION_RATES, Recipe
 
 log = logging.getLogger("fbn")
 
@@ -50,35 +49,52 @@ def tune(
 ) -> Tuned:
     """Tune the checkpoint `source` on `shots`, class folders or a gallery, and write the checkpoint `out`.
 
-    Its base classes stay the same. Their statistics are fitted again to the class folders `base_data`, which are
-    never tuned on, or else carried over without any base photo.
+    The base classes' statistics are carried over without any base photo. A classifier's may be fitted again instead,
+    to the class folders `base_data`, which are never tuned on. A detector's `shots` may also be COCO or YOLO boxes,
+    and its new classes join its base classes.
     """
-    check_tuning(source, shots, out, rate)
-    old, rate = Checkpoint.load(source), rate or FUSION_RATES[fusion]
-    recipe = replace(Recipe.from_mapping(old.run["recipe"]), seed=seed)
-    embedder, base = old.embedder.to(ALONE.device), old.base
-    pixels, names, known = read_shots(shots, base, embedder.preprocessing)
-    base_photos = _read_base(base_data, old, progress) if base_data else None
-    accuracy_before = _base_accuracy(old) if len(old.sample) else None
+    _check(source, shots, out, rate)
+    old = Checkpoint.load(source)
+    old.network.to(ONE_PROCESS.device)
+    session: Session
+    if old.is_detector:
+        from fbn_training.detection import rows  # timm and torchvision take seconds to import
+        from fbn_training.detection import shots as boxes
 
-    tail = Tail(embedder)
-    session, originals = Session(tail, pixels, names, recipe), [weight.detach().clone() for weight in tail.weights]
-    compressor = Compressor(fusion, rate, _importance(old, tail, recipe, fusion))
-    before = tail.embed(session.probes)
-    compressor.learn(session, session.task(base.calibration.whitening, known))
-    if base_photos:
-        base = base_photos.fit_base(embedder.embed, embedder.preprocessing, recipe, progress)
+        if base_data:
+            raise FbnError("A detector's base classes are carried through its shots, not refitted. Leave out --data.")
+        session, known = boxes.open_session(old, shots, seed, progress)
+        base, rate, importance = rows.with_rows(old.base, session, known), rate or DETECTOR_RATE, old.importance
+        known |= {name: row for name, row in base.prototypes().items() if name not in old.base.names}
     else:
-        base = carry(base, before, tail.embed(session.probes))
+        recipe = replace(Recipe.from_mapping(old.run["recipe"]), seed=seed)
+        session, known = open_session(old, shots, recipe)
+        base, rate, importance = old.base, rate or FUSION_RATES[fusion], _importance(old, session, recipe, fusion)
+    base_photos = _read_base(base_data, old, progress) if base_data else None
+    accuracy_before = _base_accuracy(old) if len(old.sample_labels) else None
 
-    run = with_session(old.run, names, fusion, rate, seed)
+    originals, before = [weight.detach().clone() for weight in session.weights], session.probes()
+    compressor = Compressor(fusion, rate, importance)
+    compressor.learn(session, session.task(base.calibration, known))
+    if base_photos:
+        base = base_photos.fit_base(old.embedder.embed, old.embedder.preprocessing, recipe, progress)
+    else:
+        base = carry(base, before, session.probes())
+
+    classes, count = list(dict.fromkeys(session.names)), len(session.names)
+    record = {"classes": classes, "shots": count, "fusion": fusion, "rate": rate, "seed": seed}
+    run = old.run | {"sessions": [*old.run.get("sessions", ()), record]}
     new = replace(old, base=base, run=run, importance=compressor.importance)
-    new.save(out, recipe.compact)
-    accuracies = None if accuracy_before is None else (accuracy_before, _base_accuracy(new))
-    return Tuned(len(names), len(set(names)), drift(tail.weights, originals), accuracies)
+    new.save(out)
+    drift = max(
+        ((now - then).norm() / then.norm()).item() for now, then in zip(session.weights, originals, strict=True)
+    )
+    return Tuned(
+        count, len(classes), drift, None if accuracy_before is None else (accuracy_before, _base_accuracy(new))
+    )
 
 
-def check_tuning(source: Path, shots: Path, out: Path, rate: float | None) -> None:
+def _check(source: Path, shots: Path, out: Path, rate: float | None) -> None:
     if rate is not None and not 0 < rate <= 1:
         raise FbnError(f"The rate is {rate}; expected a share above 0, and up to 1.")
     for given in (source, shots):
@@ -88,24 +104,16 @@ def check_tuning(source: Path, shots: Path, out: Path, rate: float | None) -> No
         raise FbnError(f"There are no shots at {shots}; expected a folder of class folders, or a gallery.")
 
 
-def with_session(run: dict[str, Any], names: Sequence[str], fusion: str, rate: float, seed: int) -> dict[str, Any]:
-    """A checkpoint's record of its run, with one more session, whose shots are of the classes `names`."""
-    record = {"classes": list(dict.fromkeys(names)), "shots": len(names), "fusion": fusion, "rate": rate, "seed": seed}
-    return run | {"sessions": [*run.get("sessions", ()), record]}
-
-
-def drift(weights: Sequence[Tensor], originals: Sequence[Tensor]) -> float:
-    return max(((now - then).norm() / then.norm()).item() for now, then in zip(weights, originals, strict=True))
-
-
-def _importance(checkpoint: Checkpoint, tail: Tail, recipe: Recipe, fusion: str) -> list[Tensor]:
+def _importance(checkpoint: Checkpoint, session: Session, recipe: Recipe, fusion: str) -> Sequence[Tensor]:
     if checkpoint.importance:
-        return list(checkpoint.importance)
+        return checkpoint.importance
     if len(checkpoint.sample):
-        return base_importance(tail.embedder, checkpoint.base, checkpoint.sample, checkpoint.sample_labels, recipe)
+        return base_importance(
+            checkpoint.embedder, checkpoint.base, checkpoint.sample, checkpoint.sample_labels, recipe
+        )
     if fusion != "plain":
         log.warning("This checkpoint records no importance and holds no photo, so all weights count as important.")
-    return [torch.ones_like(weight) for weight in tail.weights]
+    return [torch.ones_like(weight) for weight in session.weights]
 
 
 def _read_base(data: Path, checkpoint: Checkpoint, progress: Progress) -> Photos:
@@ -122,4 +130,4 @@ def _read_base(data: Path, checkpoint: Checkpoint, progress: Progress) -> Photos
 
 def _base_accuracy(checkpoint: Checkpoint) -> float:
     truth = np.array(checkpoint.base.names)[checkpoint.sample_labels]
-    return float(np.mean(checkpoint.first_choices(checkpoint.sample) == truth))
+    return float(np.mean(top1(checkpoint, checkpoint.sample) == truth))

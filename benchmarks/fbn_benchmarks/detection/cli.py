@@ -1,5 +1,6 @@
 """`fbn-bench detection`."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -45,9 +46,9 @@ def detection(
     """
     from fbn_benchmarks.detection.run import measure
     from fbn_benchmarks.timed_training import timed_training
-    from fbn_training.detection.checkpoint import DetectorCheckpoint
-    from fbn_training.detection.training import train_detector
-    from fbn_training.distributed import ALONE
+    from fbn_training.checkpoint import Checkpoint
+    from fbn_training.distributed import ONE_PROCESS
+    from fbn_training.training import train
 
     if rate and not validate:
         raise click.UsageError("--rate needs --validate: rates are not chosen on test photos.")
@@ -55,11 +56,9 @@ def detection(
     protocol = Protocol.read(data, new, sessions, validate)
     recipe = DetectorRecipe.load(recipe_file) if recipe_file else DetectorRecipe()
     path = checkpoint or Path(f"build/detection/{name}.safetensors")
-    training = timed_training(
-        lambda *resuming: train_detector(protocol.base, recipe, path, *resuming), recipe, path, progress_bar
-    )
-    trained = DetectorCheckpoint.load(path)
-    trained.detector.to(ALONE.device)
+    training = timed_training(partial(train, protocol.base, recipe, path), recipe, path, progress_bar)
+    trained = Checkpoint.load(path)
+    trained.detector.to(ONE_PROCESS.device)
     rows = measure(protocol, trained, shots, draws, rate, progress_bar)
 
     echo(f"{name}, {protocol.split} split. Base AP50 before any new class: {rows[0]['base_ap50_at_first']:.2f}")

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from torch import nn
 
+from fbn_benchmarks.imco.methods import FineTuning
 from fbn_runtime.head.classifier import Head
+from fbn_training.checkpoint import Checkpoint
 from fbn_training.compressing.carrying import carry
-from fbn_training.compressing.session import Compressor, descent
-from fbn_training.detection.checkpoint import DetectorCheckpoint
-from fbn_training.detection.compressing import Session
+from fbn_training.compressing.session import Compressor
 from fbn_training.detection.rows import enrolled, with_rows
+from fbn_training.detection.session import RegionSession
 
 FROZEN, CLASSIFIER, NAIVE, FULL = METHODS = "frozen prototypes", "TFA", "naive fine-tuning", "full method"
 
@@ -23,7 +24,7 @@ class Model(NamedTuple):
     head: Head
 
 
-def learn(method: str, checkpoint: DetectorCheckpoint, sessions: Sequence[Session], rate: float) -> Model:
+def learn(method: str, checkpoint: Checkpoint, sessions: Sequence[RegionSession], rate: float) -> Model:
     """One session after another, each with its own shots alone."""
     detector, base = checkpoint.detector, checkpoint.base
     if method == FROZEN:
@@ -34,16 +35,12 @@ def learn(method: str, checkpoint: DetectorCheckpoint, sessions: Sequence[Sessio
         return Model(copy.deepcopy(detector.embedder), head)
 
     original = copy.deepcopy(detector.embedder.state_dict())
-    compressor = Compressor("guided", rate, checkpoint.importance)
+    tuner = Compressor("guided", rate, checkpoint.importance) if method == FULL else FineTuning(rate)
     for session in sessions:
         base = with_rows(base, session, base.prototypes())
         if method != CLASSIFIER:
-            task, before = session.task(base.calibration, base.prototypes()), session.probes()
-            if method == FULL:
-                compressor.learn(session, task)
-            else:
-                optimiser = descent(session.weights, rate)
-                session.tune(task, lambda error: optimiser.step())  # noqa: B023
+            before = session.probes()
+            tuner.learn(session, session.task(base.calibration, base.prototypes()))
             base = carry(base, before, session.probes())
     model = Model(copy.deepcopy(detector.embedder), Head.from_base(base))
     detector.embedder.load_state_dict(original)

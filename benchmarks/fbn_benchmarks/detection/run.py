@@ -15,16 +15,16 @@ from fbn_runtime.evaluation.average_precision import Precision, average_precisio
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.detections import Detection
 from fbn_runtime.head.regions import Regions
-from fbn_training.detection.checkpoint import DetectorCheckpoint
-from fbn_training.detection.compressing import Session
-from fbn_training.detection.network import Detector
+from fbn_training.checkpoint import Checkpoint
+from fbn_training.detection.session import RegionSession
+from fbn_training.models.detector import Detector
 
 K = TypeVar("K", bound=Hashable)
 
 
 def measure(
     protocol: Protocol,
-    checkpoint: DetectorCheckpoint,
+    checkpoint: Checkpoint,
     shots: Sequence[int],
     draws: int,
     rate: float,
@@ -34,7 +34,7 @@ def measure(
     detector, start = checkpoint.detector, ("", 0, 0)
     models = {start: Model(detector.embedder, Head.from_base(checkpoint.base))}
     for count, draw in progress([(count, draw) for count in shots for draw in range(draws)], "Learning"):
-        sessions = [Session(detector, scenes, draw) for scenes in protocol.draw(count, draw)]
+        sessions = [RegionSession(detector, scenes, draw) for scenes in protocol.draw(count, draw)]
         models |= {(method, count, draw): learn(method, checkpoint, sessions, rate) for method in METHODS}
     scores = score(detector, models, protocol.test, progress)
 

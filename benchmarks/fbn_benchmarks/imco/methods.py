@@ -6,8 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fbn_training.classification.task import Task
-from fbn_training.compressing.session import Compressor, Session, descent
+from fbn_training.compressing.session import Compressor, Session, Task, tuning_optimiser
 from fbn_training.recipe import FUSION_RATES
 
 FUSIONS = {"+ fusion": "plain", "+ importance": "importance", "+ error guidance": "guided"}
@@ -20,7 +19,7 @@ FISHER_DRAWS = 8
 
 class Method(Protocol):
     def learn(self, session: Session, task: Task) -> None:
-        """Change the weights of the session's tail."""
+        """Change the session's weights."""
 
 
 def start(name: str, rate: float, importance: Sequence[Tensor], base: Session, base_task: Task) -> Method:
@@ -37,7 +36,7 @@ class FineTuning:
         self.rate = rate
 
     def learn(self, session: Session, task: Task) -> None:
-        optimiser = descent(session.tail.weights, self.rate)
+        optimiser = tuning_optimiser(session.weights, self.rate)
         session.tune(task, lambda error: optimiser.step())
 
 
@@ -47,11 +46,11 @@ class Imm(FineTuning):
     networks = 1
 
     def learn(self, session: Session, task: Task) -> None:
-        means = [weight.detach().clone() for weight in session.tail.weights]
+        means = [weight.detach().clone() for weight in session.weights]
         super().learn(session, task)
         self.networks += 1
         with torch.no_grad():
-            for weight, mean in zip(session.tail.weights, means, strict=True):
+            for weight, mean in zip(session.weights, means, strict=True):
                 weight.lerp_(mean, 1 - 1 / self.networks)
 
 
@@ -62,8 +61,8 @@ class Ewc:
         self.rate, self.information = rate, information
 
     def learn(self, session: Session, task: Task) -> None:
-        weights = session.tail.weights
-        optimiser, anchors = descent(weights, self.rate), [weight.detach().clone() for weight in weights]
+        weights = session.weights
+        optimiser, anchors = tuning_optimiser(weights, self.rate), [weight.detach().clone() for weight in weights]
 
         def update(error: float) -> None:
             for weight, anchor, information in zip(weights, anchors, self.information, strict=True):
@@ -78,5 +77,5 @@ def fisher(session: Session, task: Task) -> list[Tensor]:
     """The mean square of a view's gradient, from sums under random signs, in which the cross terms cancel."""
     losses, generator = session.outcome(task, 0).losses, torch.Generator().manual_seed(0)
     signs = torch.randint(2, (FISHER_DRAWS, len(losses)), generator=generator).to(losses) * 2 - 1
-    sums = [torch.autograd.grad(losses, session.tail.weights, row, retain_graph=True) for row in signs]
+    sums = [torch.autograd.grad(losses, session.weights, row, retain_graph=True) for row in signs]
     return [torch.stack(layer).square().mean(0) / len(losses) for layer in zip(*sums, strict=True)]

@@ -13,15 +13,15 @@ import numpy as np
 from fbn_benchmarks.fscil.figures import Figures, mean
 from fbn_benchmarks.fscil.models import train_base
 from fbn_benchmarks.fscil.protocol import Classes, Protocol
-from fbn_benchmarks.imco.trial import Labelled, Trial, read_photos
+from fbn_benchmarks.imco.trial import Trial, read_photos
 from fbn_benchmarks.results import write_json
 from fbn_runtime.console import Progress
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.classification.trainer import Trainer
+from fbn_training.classification.trainer import ClassifierTrainer
 from fbn_training.data.photos import Photos
-from fbn_training.distributed import ALONE
-from fbn_training.loop import resume
+from fbn_training.distributed import ONE_PROCESS
 from fbn_training.loop.implanting import first_episodic_epoch
+from fbn_training.loop.run import EarlierRun, describe, save_snapshot
 from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe
 
@@ -62,15 +62,15 @@ def train_both(protocol: Protocol, recipe: Recipe, work: Path, progress: Progres
     """The checkpoints without and with Implanting, after equal numbers of steps."""
     recipes = {name: replace(recipe, implanting=name == IMPLANTING) for name in (BASELINE, IMPLANTING)}
     paths = {name: work / f"seed{recipe.seed}-{name.lower()}.safetensors" for name in recipes}
-    if not recipe.teacher and not any(map(resume.EarlierRun.find, paths.values())):
+    if not recipe.teacher and not any(map(EarlierRun.find, paths.values())):
         # Until the episodes begin the two runs are the same, so that part is run once, and both resume from it.
         photos = Photos.read(protocol.base, Architecture.of(recipe).preprocessing, progress)
         trained, _ = photos.split(recipe.hold_out)
-        trainer = Trainer(recipes[BASELINE], trained.pixels, trained.labels, ALONE.device)
+        trainer = ClassifierTrainer(recipes[BASELINE], trained.pixels, trained.labels, ONE_PROCESS.device)
         while trainer.epoch < first_episodic_epoch(trainer.epochs):
             trainer.run_epoch(progress)
             for name, path in paths.items():
-                resume.save_snapshot(path, resume.describe(recipes[name], photos, ()), trainer.state())
+                save_snapshot(path, describe(recipes[name], photos, ()), trainer.state())
     for name, path in paths.items():
         train_base(protocol, recipes[name], path, progress)
     return paths
@@ -85,7 +85,7 @@ def _shots(protocol: Protocol, seed: int, draws: int | None) -> list[list[Classe
 def _measure(
     networks: dict[str, Path],
     recipe: Recipe,
-    photos: tuple[Labelled, Labelled],
+    photos: tuple[Photos, Photos],
     shots: list[list[Classes]],
     rates: dict[str, float],
     progress: Progress,
@@ -94,7 +94,7 @@ def _measure(
     figures = {}
     for name, path in networks.items():
         checkpoint = Checkpoint.load(path)
-        checkpoint.embedder.to(ALONE.device)
+        checkpoint.embedder.to(ONE_PROCESS.device)
         trial = Trial(checkpoint, recipe, *photos)
         draws = [trial.measure(draw, rates if name == IMPLANTING else {}, name) for draw in progress(shots, name)]
         for method, heads in draws[0].items():

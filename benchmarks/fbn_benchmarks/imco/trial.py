@@ -1,8 +1,7 @@
 """One network through the protocol's sessions, by one method after another, scored with both heads."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -14,55 +13,43 @@ from fbn_benchmarks.imco import methods
 from fbn_runtime.data.views import embed_views
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head.base import BaseStatistics
-from fbn_runtime.head.fitting import PRETRAINED, calibrate
+from fbn_runtime.head.fitting import PRETRAINED, calibrate, spread
 from fbn_runtime.head.prototypes import Prototype
 from fbn_runtime.head.whitening import Whitening
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.checkpoint import Checkpoint
-from fbn_training.classification.tail import BATCH, Activations, Tail
+from fbn_training.classification.session import PhotoSession, base_session
+from fbn_training.classification.tail import BATCH, Tail
 from fbn_training.compressing.carrying import carry
-from fbn_training.compressing.session import Session, base_session
+from fbn_training.data.photos import Photos
 from fbn_training.recipe import Recipe
 
 PLAIN, OURS = "mean prototypes", "fbn"
 Heads: TypeAlias = dict[str, BaseStatistics]
 
 
-@dataclass(frozen=True)
-class Labelled:
-    """`pixels` is uint8 (N, size, size, 3), class by class, and `labels` (N,) indexes `names`."""
-
-    names: list[str]
-    pixels: np.ndarray
-    labels: np.ndarray
-
-    @classmethod
-    def read(cls, classes: Classes, preprocessing: Preprocessing) -> "Labelled":
-        groups = [preprocessing.read_all(paths)[0] for paths in classes.values()]
-        for name, group in zip(classes, groups, strict=True):
-            if not len(group):
-                raise FbnError(f"None of the photos taken from the class {name!r} can be read. Mend or remove them.")
-        return cls(list(classes), np.concatenate(groups), np.repeat(range(len(groups)), list(map(len, groups))))
-
-
-def read_photos(protocol: Protocol, preprocessing: Preprocessing) -> tuple[Labelled, Labelled]:
+def read_photos(protocol: Protocol, preprocessing: Preprocessing) -> tuple[Photos, Photos]:
     """As many photos of each base class as a pretrained network's head is fitted to, and all the test photos."""
-
-    def spread(paths: list[Path]) -> list[Path]:
-        return paths[:: -(-len(paths) // PRETRAINED.a_class)]
-
-    base = {name: spread(paths) for name, paths in protocol.base.items()}
+    base = {name: spread(paths, PRETRAINED.a_class) for name, paths in protocol.base.items()}
     test = {name: protocol.test[name] for name in protocol.classes}
-    return Labelled.read(base, preprocessing), Labelled.read(test, preprocessing)
+    return _read(base, preprocessing), _read(test, preprocessing)
+
+
+def _read(classes: Classes, preprocessing: Preprocessing) -> Photos:
+    photos = Photos.read(classes, preprocessing)
+    if missing := [name for name in classes if name not in photos.names]:
+        raise FbnError(f"None of the photos taken from the class {missing[0]!r} can be read. Mend or remove them.")
+    return photos
 
 
 class Cached:
     """The first `views` of each photo, kept at the tail's cut."""
 
-    def __init__(self, tail: Tail, photos: Labelled, views: int) -> None:
+    def __init__(self, tail: Tail, photos: Photos, views: int) -> None:
         self._tail, self.labels = tail, photos.labels
-        images = embed_views(lambda pixels: pixels, photos.pixels, views).reshape(-1, *photos.pixels.shape[1:])
-        self._activations: Activations = tail.activations(torch.from_numpy(images).split(BATCH))
+        pixels = photos.pixels[:]
+        images = embed_views(lambda batch: batch, pixels, views).reshape(-1, *pixels.shape[1:])
+        self._activations = tail.activations(torch.from_numpy(images).split(BATCH))
 
     def embed(self) -> list[np.ndarray]:
         """Each class's (photos, views, D), by the network as it is now."""
@@ -72,17 +59,17 @@ class Cached:
 
 
 class Trial:
-    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, base: Labelled, test: Labelled) -> None:
+    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, base: Photos, test: Photos) -> None:
         self._checkpoint, self._recipe, self._names = checkpoint, recipe, tuple(base.names)
         self._tail, self._preprocessing = Tail(checkpoint.embedder), checkpoint.embedder.preprocessing
         self._originals = [weight.detach().clone() for weight in self._tail.weights]
         self._base, self._test = Cached(self._tail, base, self._preprocessing.views), Cached(self._tail, test, 1)
         self._at_first = self._fitted()
-        self._base_session = base_session(self._tail, self._at_first[OURS], base.pixels, base.labels, recipe)
+        self._base_session = base_session(self._tail, self._at_first[OURS], base.pixels[:], base.labels, recipe)
 
     def measure(self, draw: Sequence[Classes], rates: dict[str, float], frozen: str) -> dict[str, dict[str, Figures]]:
         """By method and head, with the shots of `draw`. The method `frozen` tunes nothing, the others at `rates`."""
-        shots = [Labelled.read(classes, self._preprocessing) for classes in draw]
+        shots = [_read(classes, self._preprocessing) for classes in draw]
         enrolled = [Cached(self._tail, photos, self._preprocessing.views) for photos in shots]
         results = {frozen: self._scores(self._at_first, self._at_first, enrolled)}
         sessions = [self._session(photos, number) for number, photos in enumerate(shots) if rates]
@@ -96,19 +83,19 @@ class Trial:
                 figures["base_at_first"] = results[frozen][head]["base_alone"]
         return results
 
-    def _session(self, shots: Labelled, number: int) -> Session:
+    def _session(self, shots: Photos, number: int) -> PhotoSession:
         names = [shots.names[label] for label in shots.labels]
-        return Session(self._tail, shots.pixels, names, replace(self._recipe, seed=number))
+        return PhotoSession(self._tail, shots.pixels[:], names, replace(self._recipe, seed=number))
 
-    def _learn(self, name: str, rate: float, sessions: Iterable[Session]) -> Heads:
+    def _learn(self, name: str, rate: float, sessions: Iterable[PhotoSession]) -> Heads:
         """As `fbn-train --from` would, a session at a time. No base photo is used after the base session."""
         heads, ours = self._at_first, self._at_first[OURS]
-        task = self._base_session.task(ours.calibration.whitening, ours.prototypes())
+        task = self._base_session.task(ours.calibration, ours.prototypes())
         method = methods.start(name, rate, self._checkpoint.importance, self._base_session, task)
         for session in sessions:
-            before = self._tail.embed(session.probes)
-            method.learn(session, session.task(heads[OURS].calibration.whitening, heads[OURS].prototypes()))
-            after = self._tail.embed(session.probes)
+            before = session.probes()
+            method.learn(session, session.task(heads[OURS].calibration, heads[OURS].prototypes()))
+            after = session.probes()
             heads = {head: carry(statistics, before, after) for head, statistics in heads.items()}
         return heads
 

@@ -65,11 +65,11 @@ def step_race(recipe: Recipe, batch: int, device_name: str) -> Race:
 def epoch_race(recipe: Recipe, photos: int, device_name: str) -> Race:
     """The same network, losses and precision, from images that are already decoded in memory."""
     from fbn_benchmarks.latency.peers.training_loop import EagerLoop, pillow_loader
-    from fbn_training.classification.trainer import Trainer
+    from fbn_training.classification.trainer import ClassifierTrainer
 
     device = _device(device_name)
     pixels, labels = _photos(photos, recipe.size)
-    trainer = Trainer(recipe, pixels, labels, device)
+    trainer = ClassifierTrainer(recipe, pixels, labels, device)
     loop = EagerLoop(trainer.architecture, CIFAR_CLASSES, photos, device)
     loader = pillow_loader(pixels, labels, recipe, device)
     target = 3 if device.type == "cuda" else None  # a CPU spends its time in the network, whoever feeds it

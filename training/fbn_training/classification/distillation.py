@@ -1,4 +1,4 @@
-"""Lessons from a pretrained teacher: views of the user's images, each with the teacher's embedding of it.
+"""Distillation's transfer set: views of the user's images, each with the teacher's embedding of it.
 
 A few base classes show little of what new ones may look like, so most views are recoloured into kinds that
 do not exist. They need no label, as the teacher says what they resemble.
@@ -17,12 +17,12 @@ from fbn_plugins.files import atomic_write, cache_dir
 from fbn_runtime.console import Progress
 from fbn_runtime.head.whitening import Whitening, unit
 from fbn_runtime.preprocessing import Preprocessing
-from fbn_training.classification.trainer import Lessons
+from fbn_training.classification.trainer import TransferSet
 from fbn_training.data import augment
 from fbn_training.data.footage import read_footage
 from fbn_training.data.photos import Photos
 from fbn_training.data.pixels import Pixels
-from fbn_training.distributed import Team
+from fbn_training.distributed import World
 from fbn_training.loop.precision import mixed_precision
 from fbn_training.models.pretrained import load_pretrained
 from fbn_training.recipe import TIMM, Recipe
@@ -33,19 +33,21 @@ WIDTH = 256  # of the targets
 FITTING_ROWS = 20_000  # the most that the targets' axes are fitted to
 
 
-def prepare_lessons(recipe: Recipe, photos: Photos, footage: Sequence[Path], team: Team, progress: Progress) -> Lessons:
+def make_transfer_set(
+    recipe: Recipe, photos: Photos, footage: Sequence[Path], world: World, progress: Progress
+) -> TransferSet:
     """`photos` are those to train on. The targets lie in the space where our head compares the teacher's classes."""
-    teacher = _Teacher(recipe, team, progress)
+    teacher = _Teacher(recipe, world, progress)
     views = range(recipe.teacher_views_for(len(photos)))
-    sources = [photos.pixels, *_stored(footage, Preprocessing(recipe.size), team, progress)]
+    sources = [photos.pixels, *_stored(footage, Preprocessing(recipe.size), world, progress)]
     large = [
-        *_stored(photos.paths, teacher.preprocessing, team, progress),
-        *_stored(footage, teacher.preprocessing, team, progress),
+        *_stored(photos.paths, teacher.preprocessing, world, progress),
+        *_stored(footage, teacher.preprocessing, world, progress),
     ]
     embeddings = [teacher.embeddings(pixels, view) for pixels in large for view in views]
-    images = (batch for pixels in sources for view in views for batch in rendered(pixels, view, recipe, team.device))
-    return Lessons(
-        Pixels.store((batch.round().byte().cpu().numpy() for batch in images), recipe.size, team),
+    images = (batch for pixels in sources for view in views for batch in rendered(pixels, view, recipe, world.device))
+    return TransferSet(
+        Pixels.store((batch.round().byte().cpu().numpy() for batch in images), recipe.size, world),
         _targets(embeddings, embeddings[: len(views) : NATURAL], photos.labels),
     )
 
@@ -63,20 +65,20 @@ def _augmentation(recipe: Recipe) -> augment.Augmentation:
     return augment.Augmentation(0.7, recipe.rotation if recipe.upright else 180, recipe.mirror, 0.3)
 
 
-def _stored(files: Sequence[Path], preprocessing: Preprocessing, team: Team, progress: Progress) -> list[Pixels]:
-    pixels = Pixels.store(read_footage(files, preprocessing, progress), preprocessing.size, team)
+def _stored(files: Sequence[Path], preprocessing: Preprocessing, world: World, progress: Progress) -> list[Pixels]:
+    pixels = Pixels.store(read_footage(files, preprocessing, progress), preprocessing.size, world)
     return [pixels] if len(pixels) else []
 
 
 class _Teacher:
     """Its answers take most of a run on a CPU, so they are kept in the cache folder."""
 
-    def __init__(self, recipe: Recipe, team: Team, progress: Progress) -> None:
-        self._recipe, self._team, self._progress = recipe, team, progress
-        self._network = load_pretrained(str(recipe.teacher).removeprefix(TIMM)).to(team.device)
+    def __init__(self, recipe: Recipe, world: World, progress: Progress) -> None:
+        self._recipe, self._team, self._progress = recipe, world, progress
+        self._network = load_pretrained(str(recipe.teacher).removeprefix(TIMM)).to(world.device)
         self.preprocessing = self._network.preprocessing
         for module in self._network.modules():
-            if team.device.type == "cpu" and hasattr(module, "fused_attn"):
+            if world.device.type == "cpu" and hasattr(module, "fused_attn"):
                 module.fused_attn = False  # type: ignore[assignment]  # slower than plain products in bfloat16
 
     def embeddings(self, pixels: Pixels, view: int) -> np.ndarray:
@@ -95,7 +97,7 @@ class _Teacher:
                 with atomic_write(path) as file:
                     np.save(file, np.concatenate(answers))
 
-        self._team.once_a_machine(write)
+        self._team.once_per_node(write)
         return np.load(path, mmap_mode="r")
 
 

@@ -1,7 +1,6 @@
-"""The training loop: a network, its objective and its optimisers."""
+"""A classifier's batches, and its loss on each."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -10,29 +9,26 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
-from fbn_runtime.console import Progress, quietly
 from fbn_runtime.errors import FbnError
 from fbn_training.data import augment
-from fbn_training.data.loader import Feeder
+from fbn_training.data.loader import Loader
 from fbn_training.data.pixels import Pixels
-from fbn_training.distributed import ALONE, Team
+from fbn_training.distributed import ONE_PROCESS, World
 from fbn_training.embedder import Embedder
 from fbn_training.loop.implanting import Episodes, first_episodic_epoch, implanting_loss
-from fbn_training.loop.losses import Imitation, Objective
-from fbn_training.loop.muon import Muon
+from fbn_training.loop.losses import DistillationLoss, Objective
 from fbn_training.loop.optimisers import Optimisers
-from fbn_training.loop.precision import fast_dtype, mixed_precision
-from fbn_training.loop.resume import Resumable
+from fbn_training.loop.precision import mixed_precision
+from fbn_training.loop.trainer import Trainer, mixed_seed, seeded
 from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe
 
-ADAM_RATIO = 0.15  # of the learning rate, for all that is not a filter
 NORM_BATCHES = 50
-LESSONS_A_PHOTO = 2
+TRANSFER_RATIO = 2  # images of the transfer set in a step, for each labelled photo
 
 
-class Lessons(NamedTuple):
-    """Images with no label, and the unit-length `targets` (M, width) that a teacher set for them."""
+class TransferSet(NamedTuple):
+    """Images with no label, and a teacher's unit-length `targets` (M, width) for them."""
 
     pixels: Pixels
     targets: np.ndarray
@@ -41,41 +37,37 @@ class Lessons(NamedTuple):
 class Batch(NamedTuple):
     """Views (N, size, size, 3) of photos, with the class and the row in the training set of each.
 
-    An episode also has the `ratios` of its synthetic classes. `lessons` are more images, and their targets.
-    `pasted` is the share of each image that shows the one before it.
+    An episode also has the `ratios` of its synthetic classes. `transfer` is images of the transfer set, and their
+    targets. `pasted` is the share of each image that shows the one before it.
     """
 
     images: Tensor
     labels: Tensor
     rows: Tensor
     ratios: Tensor | None = None
-    lessons: tuple[Tensor, Tensor] | None = None
+    transfer: tuple[Tensor, Tensor] | None = None
     pasted: Tensor | None = None
 
 
-class Learner(nn.Module):
+class ModelWithLoss(nn.Module):
     """All that has weights, as one module from a batch to its loss."""
 
-    def __init__(self, embedder: Embedder, objective: Objective, imitation: Imitation | None) -> None:
+    def __init__(self, embedder: Embedder, objective: Objective, distillation: DistillationLoss | None) -> None:
         super().__init__()
-        self.network, self.objective, self.imitation = embedder, objective, imitation
+        self.network, self.objective, self.imitation = embedder, objective, distillation  # keys of a snapshot
 
     def forward(self, batch: Batch) -> Tensor:
         with mixed_precision(batch.images.device):
-            embeddings = self.network(torch.cat([batch.images, batch.lessons[0]]) if batch.lessons else batch.images)
-        embeddings, of_lessons = embeddings.tensor_split([len(batch.images)])
+            embeddings = self.network(torch.cat([batch.images, batch.transfer[0]]) if batch.transfer else batch.images)
+        embeddings, student = embeddings.tensor_split([len(batch.images)])
         loss = self.objective(embeddings, batch.labels, batch.rows, batch.pasted)
-        if batch.lessons and self.imitation:
-            loss = loss + self.imitation(of_lessons, batch.lessons[1])
+        if batch.transfer and self.imitation:
+            loss = loss + self.imitation(student, batch.transfer[1])
         return loss if batch.ratios is None else loss + implanting_loss(embeddings, batch.ratios)
 
 
-class Trainer(Resumable):
-    """Trains on `pixels`, uint8 (N, size, size, 3), whose `labels` (N,) count from zero.
-
-    An epoch's order and views depend only on the seed and the epoch's number, so `state` is all that a
-    run needs to go on exactly as if it had never stopped. A `team` splits each batch among its processes.
-    """
+class ClassifierTrainer(Trainer):
+    """For `pixels`, uint8 (N, size, size, 3), whose `labels` (N,) count from zero. An epoch has one view of each."""
 
     def __init__(
         self,
@@ -83,102 +75,72 @@ class Trainer(Resumable):
         pixels: Pixels | np.ndarray,
         labels: np.ndarray,
         device: torch.device,
-        team: Team = ALONE,
-        lessons: Lessons | None = None,
+        world: World = ONE_PROCESS,
+        transfer_set: TransferSet | None = None,
     ) -> None:
-        self.recipe, self.device, self.team = recipe, device, team
-        self.pixels, self.labels = Feeder(pixels, device), torch.from_numpy(labels).to(device)
-        self.lessons = [Feeder(part, device) for part in lessons or ()]
-        self.batch_size = min(recipe.batch_size, len(labels)) // team.size * team.size
-        if self.batch_size < 2 * team.size:
-            raise FbnError(f"{team.size} processes need a batch_size, and photos, of at least {2 * team.size}.")
-        self.epoch, self.epochs = 0, recipe.epochs_for(len(labels))
-        self.episodes = Episodes(labels, self.batch_size // team.size) if recipe.implanting else None
+        self.recipe = recipe
+        self.pixels, self.labels = Loader(pixels, device), torch.from_numpy(labels).to(device)
+        self.transfer_set = [Loader(part, device) for part in transfer_set or ()]
+        self.batch_size = min(recipe.batch_size, len(labels)) // world.size * world.size
+        if self.batch_size < 2 * world.size:
+            raise FbnError(f"{world.size} processes need a batch_size, and photos, of at least {2 * world.size}.")
+        self.episodes = Episodes(labels, self.batch_size // world.size) if recipe.implanting else None
         self.augmentation = augment.Augmentation(
             recipe.crop, recipe.rotation, recipe.mirror, recipe.colour, recipe.erase
         )
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(recipe.seed)
+        with seeded(recipe.seed, device):
             self.architecture = Architecture.of(recipe)
-            self.embedder = self.architecture.build().to(device)
+            self.embedder, width = self.architecture.build(), self.architecture.embedding_width
             self.objective = Objective(self.architecture, recipe, labels.max() + 1, len(labels))
-            imitation = Imitation(self.architecture.embedding_width, lessons.targets.shape[1]) if lessons else None
-
-        self.learner = Learner(self.embedder, self.objective, imitation).to(device)
-        self._in_step = team.in_step(self.learner)
-
-        parameters = list(self.learner.parameters())
-        filters = [parameter for parameter in parameters if parameter.ndim == 4]
-        others = [parameter for parameter in parameters if parameter.ndim != 4]
-        self.optimisers = Optimisers(
-            muon=Muon(filters, recipe.learning_rate, recipe.weight_decay, fast_dtype(device)),
-            adam=torch.optim.Adam(others, ADAM_RATIO * recipe.learning_rate, fused=True),
-        )
-
-    def run_epoch(self, progress: Progress = quietly) -> float:
-        """Show the network one view of each photo, and return the mean loss."""
-        steps = len(self.labels) // self.batch_size
-        self.embedder.train()
-        total = torch.zeros((), device=self.device)
-        for step, batch in enumerate(progress(self._batches(), f"Epoch {self.epoch + 1}/{self.epochs}", steps)):
-            self.optimisers.set_rate((self.epoch + (step + 0.5) / steps) / self.epochs)
-            total += self.step(batch)
-        self.epoch += 1
-        if not math.isfinite(loss := sum(self.team.gather(total.item())) / self.team.size / steps):
-            raise FbnError(f"Training diverged in epoch {self.epoch}. Lower learning_rate in a recipe.")
-        return loss
-
-    def step(self, batch: Batch) -> Tensor:
-        """One update. Never waits for the device."""
-        loss = self._in_step(batch)
-        loss.backward()
-        self.optimisers.step()
-        return loss.detach()
+            distillation = DistillationLoss(width, transfer_set.targets.shape[1]) if transfer_set else None
+        model = ModelWithLoss(self.embedder, self.objective, distillation).to(device)
+        filters = [weight for weight in model.parameters() if weight.ndim == 4]
+        others = [weight for weight in model.parameters() if weight.ndim != 4]
+        steps = len(labels) // self.batch_size  # whole batches only: a different few photos sit out each epoch
+        epochs = recipe.epochs_for(len(labels))
+        super().__init__(model, Optimisers(recipe, filters, others), epochs, steps, recipe.seed, world)
 
     def finish(self) -> Embedder:
         """The network in eval mode, with batch-norm statistics taken afresh.
 
         The running ones lag behind the weights, which ruins a run of few steps.
         """
-        update_bn(itertools.islice(self._batches(), NORM_BATCHES), self.embedder)
+        update_bn(itertools.islice(self.batches(), NORM_BATCHES), self.embedder)
         return self.embedder.eval()
 
-    def _batches(self) -> Iterator[Batch]:
-        """This process's share of each of this epoch's batches."""
-        seed = np.random.SeedSequence((self.recipe.seed, self.epoch)).generate_state(1)
-        generator = torch.Generator().manual_seed(int(seed[0]))
-        count, size = len(self.labels), self.batch_size
-        steps = count // size  # whole batches only: a different few photos sit out each epoch
-        order = torch.randperm(count, generator=generator)[: steps * size]
+    def batches(self) -> Iterator[Batch]:
+        seed, steps, size = mixed_seed(self.seed, self.epoch), self.steps, self.batch_size
+        generator = torch.Generator().manual_seed(seed)
+        order = torch.randperm(len(self.labels), generator=generator)[: steps * size]
         views = self.augmentation.draw(steps * size, generator)
         if self.recipe.shift:
             views = augment.shifted(views, self.recipe.shift, self.recipe.size, generator)
-        order, views = self._share(order, steps), self._share(views, steps)
+        order, views = self._share(order), self._share(views)
         ratios: Iterable[Tensor | None] = [None] * steps
         patches: Iterable[Tensor | None] = [None] * steps
         if self.episodes and first_episodic_epoch(self.epochs) <= self.epoch < self.epochs:
-            order, drawn = self.episodes.draw(steps, np.random.default_rng([seed[0], self.team.rank]))
+            order, drawn = self.episodes.draw(steps, np.random.default_rng([seed, self.world.rank]))
             views, ratios = views[:, : order.shape[1]], drawn.to(self.device)
         elif self.recipe.cutmix:
             drawn = augment.draw_patches(steps * size, self.recipe.cutmix, self.recipe.size, generator)
-            patches = self._share(drawn, steps).to(self.device)
-        lessons = self._lessons(steps, generator) if self.lessons else [None] * steps
-        plan = views.to(self.device), order.to(self.device), ratios, lessons, patches
-        for pixels, view, rows, blends, lesson, squares in zip(self.pixels.batches(order), *plan, strict=True):
+            patches = self._share(drawn).to(self.device)
+        transfers = self._transfers(generator) if self.transfer_set else [None] * steps
+        plan = views.to(self.device), order.to(self.device), ratios, transfers, patches
+        for pixels, view, rows, blends, transfer, squares in zip(self.pixels.batches(order), *plan, strict=True):
             images = augment.apply(pixels, view)
-            images, pasted = (images, None) if squares is None else augment.paste(images, squares)
-            yield Batch(images, self.labels[rows], rows, blends, lesson, pasted)
+            images, pasted = (images, None) if squares is None else augment.cutmix(images, squares)
+            yield Batch(images, self.labels[rows], rows, blends, transfer, pasted)
 
-    def _share(self, epoch: Tensor, steps: int) -> Tensor:
+    def _share(self, epoch: Tensor) -> Tensor:
         """(steps × N, ...) to this process's (steps, N / processes, ...)."""
-        return epoch.unflatten(0, (steps, -1))[:, self.team.rank :: self.team.size]
+        return epoch.unflatten(0, (self.steps, -1))[:, self.world.rank :: self.world.size]
 
-    def _lessons(self, steps: int, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-        """This process's share of the lessons for each step, varied too little for the teacher to disagree."""
-        pixels, targets = self.lessons
-        size = LESSONS_A_PHOTO * self.batch_size
-        order = torch.randperm(max(len(targets), steps * size), generator=generator)[: steps * size] % len(targets)
-        views = augment.Augmentation(0.85, 10, self.recipe.mirror, 0.1).draw(steps * size, generator)
-        order, views = self._share(order, steps), self._share(views, steps)
+    def _transfers(self, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        """This process's share of the transfer set for each step, varied too little for the teacher to disagree."""
+        pixels, targets = self.transfer_set
+        count = self.steps * TRANSFER_RATIO * self.batch_size
+        order = torch.randperm(max(len(targets), count), generator=generator)[:count] % len(targets)
+        views = augment.Augmentation(0.85, 10, self.recipe.mirror, 0.1).draw(count, generator)
+        order, views = self._share(order), self._share(views)
         images = map(augment.apply, pixels.batches(order), views.to(self.device))
         return zip(images, targets.batches(order), strict=True)

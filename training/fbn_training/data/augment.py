@@ -67,15 +67,15 @@ def shifted(views: Tensor, most: int, size: int, generator: torch.Generator) -> 
     return views.index_add(1, torch.tensor([2, 5]), 2 * pixels / size)
 
 
-def draw_patches(count: int, chance: float, size: int, generator: torch.Generator) -> Tensor:
-    """For `paste`: the left, top and side of a square in each of `count` images, in pixels. A side may be 0."""
+def draw_patches(count: int, probability: float, size: int, generator: torch.Generator) -> Tensor:
+    """For `cutmix`: the left, top and side of a square in each of `count` images, in pixels. A side may be 0."""
     left, top, side, luck = torch.rand(4, count, generator=generator)
     least, most = torch.tensor(PATCH_SIDES)
-    side = (size * least.lerp(most, side)).round() * (luck < chance)
+    side = (size * least.lerp(most, side)).round() * (luck < probability)
     return torch.stack([(left * (size - side)).round(), (top * (size - side)).round(), side], dim=1)
 
 
-def paste(images: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
+def cutmix(images: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
     """CutMix (Yun et al. 2019): each of (N, H, W, 3) with a square of the one before it, and that square's share."""
     left, top, side = patches[:, :, None].unbind(1)
     places = torch.arange(images.shape[1], device=images.device)

@@ -12,7 +12,7 @@ from fbn_training.data.pixels import Pixels
 GPU_SHARE = 0.25  # of its memory, the most that one array may take
 
 
-class Feeder:
+class Loader:
     def __init__(self, source: Pixels | np.ndarray, device: torch.device) -> None:
         self._source, self._device, self._held = source, device, None
         if device.type == "cuda" and source.nbytes < GPU_SHARE * torch.cuda.get_device_properties(device).total_memory:

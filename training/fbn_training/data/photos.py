@@ -14,7 +14,7 @@ from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.fitting import TRAINED, fit_base
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.data.pixels import Pixels
-from fbn_training.distributed import ALONE, Team
+from fbn_training.distributed import ONE_PROCESS, World
 from fbn_training.recipe import Recipe
 from fbn_training.tensor_file import digest
 
@@ -36,7 +36,7 @@ class Photos:
         classes: Mapping[str, Sequence[Path]],
         preprocessing: Preprocessing,
         progress: Progress = quietly,
-        team: Team = ALONE,
+        world: World = ONE_PROCESS,
     ) -> "Photos":
         """Unreadable files, and classes that have no other, are named in the log and left out."""
         name_of = {path: name for name, paths in classes.items() for path in paths}
@@ -47,8 +47,8 @@ class Photos:
                 readable.append(path)
                 yield image
 
-        pixels = Pixels.store(images(), preprocessing.size, team)
-        paths = team.once_a_machine(lambda: readable)
+        pixels = Pixels.store(images(), preprocessing.size, world)
+        paths = world.once_per_node(lambda: readable)
         found = dict.fromkeys(name_of[path] for path in paths)
         for name in classes:
             if name not in found:

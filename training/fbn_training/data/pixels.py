@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fbn_plugins.files import cache_dir
-from fbn_training.distributed import ALONE, Team
+from fbn_training.distributed import ONE_PROCESS, World
 
 CHUNK_BYTES = 16 << 20
 
@@ -21,10 +21,10 @@ class Pixels:
     rows: np.ndarray
 
     @classmethod
-    def store(cls, images: Iterable[np.ndarray], size: int, team: Team = ALONE) -> "Pixels":
+    def store(cls, images: Iterable[np.ndarray], size: int, world: World = ONE_PROCESS) -> "Pixels":
         """`images` come singly or in batches. Only one process of each machine goes through them."""
         cache_dir().mkdir(parents=True, exist_ok=True)  # and not the system's temporary folder, which may be memory
-        temporary = tempfile.NamedTemporaryFile if team.size > 1 else tempfile.TemporaryFile
+        temporary = tempfile.NamedTemporaryFile if world.size > 1 else tempfile.TemporaryFile
         with temporary(dir=cache_dir()) as file:
 
             def write() -> tuple[str, int]:
@@ -32,11 +32,11 @@ class Pixels:
                 file.flush()
                 return file.name, file.tell() // (3 * size * size)
 
-            name, count = team.once_a_machine(write)
+            name, count = world.once_per_node(write)
             shape = (count, size, size, 3)
-            source = name if team.local_rank else file
+            source = name if world.local_rank else file
             array = np.memmap(source, np.uint8, "r", shape=shape) if count else np.empty(shape, np.uint8)
-            team.gather(None)  # the file may lose its name once all have mapped it
+            world.all_gather(None)  # the file may lose its name once all have mapped it
         return cls(array, np.arange(count))
 
     def __len__(self) -> int:

@@ -16,7 +16,8 @@ from fbn_runtime.head.fitting import noise_of, spread
 from fbn_runtime.head.open_set import confidence, contenders
 from fbn_runtime.head.prototypes import Prototype
 from fbn_runtime.head.whitening import Whitening
-from fbn_training.detection.network import Detector
+from fbn_training.data.scenes import scenes_by_class
+from fbn_training.models.detector import Detector
 
 SCENES_A_CLASS, BOXES_A_CLASS = 30, 150
 BACKGROUND, BACKGROUND_A_SCENE = 0.3, 24  # the IoU under which a region is no object, and how many of those are taken
@@ -33,7 +34,7 @@ def fit_head(
     progress: Progress = quietly,
 ) -> BaseStatistics:
     """Class means and whitening from a bounded sample of the `trained` scenes, and confidence from those `held_out`."""
-    showing = (spread([each for each in trained if each.only([name]).labels], SCENES_A_CLASS) for name in names)
+    showing = (spread(group, SCENES_A_CLASS) for group in scenes_by_class(names, trained).values())
     scenes = list(dict.fromkeys(itertools.chain(*showing)))
     by_class: dict[str, list[np.ndarray]] = {name: [] for name in names}
     background = []
@@ -76,21 +77,21 @@ def in_crowd(boxes: np.ndarray, crowds: np.ndarray) -> np.ndarray:
 
 
 def _trial(detector: Detector, head: Head, scene: Scene) -> tuple[np.ndarray, np.ndarray]:
-    """The merit of each box that could be reported, and whether it would be right."""
+    """The score of each box that could be reported, and whether it would be right."""
     regions = detector.look(detector.preprocessing.pixels(scene.path), None)
     indices, scores = head.rank(regions.vectors)
-    merit = contenders(scores, regions.objectness)[:, 0]
-    rows = nms(regions.boxes, merit, indices[:, 0], ~in_crowd(regions.boxes, boxes_of(scene.crowds)))
+    score = contenders(scores, regions.objectness)[:, 0]
+    rows = nms(regions.boxes, score, indices[:, 0], ~in_crowd(regions.boxes, boxes_of(scene.crowds)))
     same = indices[rows, :1] == np.array([head.names.index(label.name) for label in scene.labels], int)
-    return merit[rows], (same & (box_iou(regions.boxes[rows], boxes_of(scene.labels)) > 0.5)).any(1)
+    return score[rows], (same & (box_iou(regions.boxes[rows], boxes_of(scene.labels)) > 0.5)).any(1)
 
 
-def _curve(merit: np.ndarray, right: np.ndarray) -> tuple[float, float]:
+def _curve(score: np.ndarray, right: np.ndarray) -> tuple[float, float]:
     """The arguments of `confidence` with the least Brier score, under a weak prior."""
 
     def loss(even: float, temperature: float) -> float:
         prior = np.log(temperature / USUAL_TEMPERATURE) ** 2 + (even - USUAL_EVEN) ** 2
-        return np.square(confidence(merit[:, None], even, temperature) - right).sum() + prior
+        return np.square(confidence(score[:, None], even, temperature) - right).sum() + prior
 
     grid = itertools.product(np.linspace(0, 1.5, 151).tolist(), np.geomspace(4, 64, 25).tolist())
     return min(grid, key=lambda pair: loss(*pair))

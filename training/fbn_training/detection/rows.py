@@ -10,20 +10,20 @@ from torch.nn import functional
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.prototypes import Prototype
 from fbn_training.compressing.session import STEPS
-from fbn_training.detection.compressing import Session
 from fbn_training.detection.fitting import BOXES_A_CLASS
+from fbn_training.detection.session import RegionSession
 
 RATE = 0.001
 
 
 @torch.no_grad()
-def enrolled(session: Session, base: BaseStatistics) -> dict[str, Prototype]:
+def enrolled(session: RegionSession, base: BaseStatistics) -> dict[str, Prototype]:
     """The session's classes as a device would make them from its shots."""
     whitened, names = base.calibration.whitening(session.shots().cpu().numpy()), np.array(session.names)
     return {name: Prototype.of(whitened[names == name]) for name in dict.fromkeys(session.names)}
 
 
-def with_rows(base: BaseStatistics, session: Session, known: Mapping[str, Prototype]) -> BaseStatistics:
+def with_rows(base: BaseStatistics, session: RegionSession, known: Mapping[str, Prototype]) -> BaseStatistics:
     """`base` with each of the session's classes that is not `known`. A mean knows nothing of what a class is not.
 
     So each row starts as the mean of its shots, and is tuned against the other regions of their photos.

@@ -10,8 +10,8 @@ from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe
 
 PROJECTION = (256, 128)  # the hidden and the output width
-IMITATION_WEIGHT = 10
-MAX_RIVALS = 2048  # of more prototypes, each batch meets another evenly spaced choice
+DISTILLATION_WEIGHT = 10
+MAX_NEGATIVES = 2048  # of more prototypes, each batch meets another evenly spaced choice
 MAX_INSTANCES = 2**15  # of more photos, evenly spaced ones get a prototype
 
 
@@ -37,12 +37,14 @@ class PrototypeLoss(nn.Module):
 
     def _mean(self, features: Tensor, labels: Tensor, weights: Tensor | float) -> Tensor:
         count, counted = len(self.prototypes), labels >= 0
-        rivals = (torch.arange(0, count, math.ceil(count / MAX_RIVALS), device=labels.device) + labels.sum()) % count
-        chosen = functional.embedding(torch.cat([labels * counted, rivals]), self.prototypes)
-        own, others = (self.scale * functional.normalize(chosen, dim=1)).split([len(labels), len(rivals)])
+        negatives = (
+            torch.arange(0, count, math.ceil(count / MAX_NEGATIVES), device=labels.device) + labels.sum()
+        ) % count
+        chosen = functional.embedding(torch.cat([labels * counted, negatives]), self.prototypes)
+        own, others = (self.scale * functional.normalize(chosen, dim=1)).split([len(labels), len(negatives)])
         features = functional.normalize(features, dim=1)
         right = (features * own).sum(1, keepdim=True)
-        again = functional.pad(rivals == labels[:, None], (1, 0))
+        again = functional.pad(negatives == labels[:, None], (1, 0))
         logits = torch.cat([right, features @ others.T], dim=1)
         if self.smoothing:
             right = right.lerp((logits * ~again).sum(1, keepdim=True) / (~again).sum(1, keepdim=True), self.smoothing)
@@ -84,7 +86,7 @@ class Objective(nn.Module):
         return loss
 
 
-class Imitation(nn.Module):
+class DistillationLoss(nn.Module):
     """How far a linear map of the features is from a teacher's unit-length targets."""
 
     def __init__(self, width: int, target_width: int) -> None:
@@ -93,4 +95,4 @@ class Imitation(nn.Module):
 
     def forward(self, features: Tensor, targets: Tensor) -> Tensor:
         cosines = functional.cosine_similarity(self.map(features), targets.to(features.dtype))
-        return IMITATION_WEIGHT * (1 - cosines.mean())
+        return DISTILLATION_WEIGHT * (1 - cosines.mean())

@@ -1,20 +1,34 @@
 """The optimisers of one run, on one schedule."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fbn_training.loop.muon import Muon
+from fbn_training.loop.precision import fast_dtype
+from fbn_training.recipe import DetectorRecipe, Recipe
 from fbn_training.tensor_file import prefixed, section
 
+Weights = Sequence[nn.Parameter]
+
+ADAM_RATIO, PRETRAINED_RATIO = 0.15, 0.04  # of the learning rate
 WARM_UP, COOL_DOWN = 0.05, 0.7  # shares of the run in which the learning rate rises from, and falls to, zero
 
 
 class Optimisers:
-    """Each has one group of weights."""
+    """Muon for the `hidden` layers' weights, AdamW for `pretrained` ones, and Adam for all `others`."""
 
-    def __init__(self, **optimisers: torch.optim.Optimizer) -> None:
-        self._optimisers = optimisers
+    def __init__(
+        self, recipe: Recipe | DetectorRecipe, hidden: Weights, others: Weights, pretrained: Weights = ()
+    ) -> None:
+        rate = recipe.learning_rate
+        self._optimisers = {
+            "muon": Muon(hidden, rate, recipe.weight_decay, fast_dtype(hidden[0].device)),
+            "adam": torch.optim.Adam(others, ADAM_RATIO * rate, fused=True),
+        }
+        if pretrained:
+            self._optimisers["backbone"] = torch.optim.AdamW(pretrained, PRETRAINED_RATIO * rate, fused=True)
 
     def set_rate(self, done: float) -> None:
         """`done` is the share of the run that has passed."""

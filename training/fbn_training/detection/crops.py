@@ -1,4 +1,4 @@
-"""Random windows on scenes, most of them around an object. They show more objects a second than whole photos."""
+"""Random crops on scenes, most of them around an object. They show more objects a second than whole photos."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,14 +14,14 @@ from fbn_runtime.errors import FbnError, ImageError
 from fbn_runtime.preprocessing import read_ahead
 
 SIDE = 5 / 8  # of the network's input
-A_SCENE = 2.5  # windows in an epoch, which have about its area
-ON_OBJECTS, CLOSE_UPS = 0.8, 0.08  # shares of the windows
+A_SCENE = 2.5  # crops in an epoch, which have about its area
+ON_OBJECTS, CLOSE_UPS = 0.8, 0.08  # shares of the crops
 ZOOM, ASPECT = 1.6, 1.35  # the most, either way
 LEAST_VISIBLE = 0.35  # of a box's area
 BALANCE = 0.3  # a class is drawn in proportion to its boxes, to this power
 
 
-class Window(NamedTuple):
+class Crop(NamedTuple):
     """`pixels` is uint8 (side, side, 3). `boxes` (N, 4) are in its pixels, and `labels` (N,) count from 1."""
 
     pixels: Tensor
@@ -29,7 +29,7 @@ class Window(NamedTuple):
     labels: Tensor
 
 
-class Windows:
+class RandomCrops:
     """For a network that sees whole photos at `size` pixels. Photos are read as they are needed."""
 
     def __init__(self, scenes: Sequence[Scene], names: Sequence[str], size: int, mirror: bool) -> None:
@@ -40,22 +40,22 @@ class Windows:
         kinds = np.array([self._numbers[label.name] for scene in scenes for label in scene.labels])
         crowding = np.array([len(scenes[row].labels) for row, _ in self._objects]) ** -0.5
         counts = np.bincount(kinds)[kinds]
-        chances = crowding / np.bincount(kinds, crowding)[kinds] * counts**BALANCE
-        self._chances = chances / chances.sum()
+        probabilities = crowding / np.bincount(kinds, crowding)[kinds] * counts**BALANCE
+        self._probabilities = probabilities / probabilities.sum()
 
     def __len__(self) -> int:
         return round(A_SCENE * len(self.scenes))
 
-    def draw(self, count: int, seed: Sequence[int]) -> Iterator[Window]:
+    def draw(self, count: int, seed: Sequence[int]) -> Iterator[Crop]:
         random = np.random.default_rng(seed)
-        objects = random.choice(len(self._objects), count, p=self._chances)
+        objects = random.choice(len(self._objects), count, p=self._probabilities)
         jobs = zip(objects, random.spawn(count), strict=True)
-        for _, window in read_ahead(lambda job: self._window(*job), jobs):
-            if isinstance(window, ImageError):
-                raise window
-            yield window
+        for _, crop in read_ahead(lambda job: self._crop(*job), jobs):
+            if isinstance(crop, ImageError):
+                raise crop
+            yield crop
 
-    def _window(self, index: int, random: np.random.Generator) -> Window:
+    def _crop(self, index: int, random: np.random.Generator) -> Crop:
         kind, (row, place) = random.random(), self._objects[index]
         scene = self.scenes[row if kind < ON_OBJECTS else int(random.integers(len(self.scenes)))]
         boxes = np.array([label.box for label in scene.labels]).reshape(-1, 2, 2)
@@ -83,4 +83,4 @@ class Windows:
         sides = np.ptp(cut, axis=1)
         kept = (sides.prod(1) >= LEAST_VISIBLE * np.ptp(whole, axis=1).prod(1)) & (sides.min(1) >= 2)
         labels = np.array([self._numbers[label.name] for label in scene.labels], np.int64)
-        return Window(*map(torch.from_numpy, (pixels, cut[kept].reshape(-1, 4).astype(np.float32), labels[kept])))
+        return Crop(*map(torch.from_numpy, (pixels, cut[kept].reshape(-1, 4).astype(np.float32), labels[kept])))

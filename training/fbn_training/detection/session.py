@@ -1,4 +1,4 @@
-"""Compressing for a detector: tuning the two layers that embed a region, on one session's boxes."""
+"""A detector's tuning session: the two layers that embed a region, on the shots' boxes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -18,10 +18,11 @@ from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.fitting import spread
 from fbn_runtime.head.open_set import OBJECTNESS_WEIGHT
 from fbn_runtime.head.prototypes import Prototype
-from fbn_training.classification.task import Outcome, Whitener
-from fbn_training.compressing.session import STEPS, Tunable
+from fbn_training.compressing.session import STEPS, Outcome, Session, Task
+from fbn_training.data.scenes import scenes_by_class
 from fbn_training.detection.fitting import BACKGROUND, boxes_of, in_crowd
-from fbn_training.detection.network import Described, Detector
+from fbn_training.models.activations import Activations
+from fbn_training.models.detector import Detector
 
 FOREGROUND = 0.5  # the IoU from which a region is its object
 OTHERS_A_VIEW, A_STEP = 64, 384  # regions that are none of the session's objects
@@ -29,7 +30,7 @@ GIVEN_OBJECTNESS = 0.7  # of a labelled box: about that of a good proposal
 BASE_SCENES = 8  # on which the base session's importance is found
 
 
-class Session(Tunable["RegionTask"]):
+class RegionSession(Session["RegionTask"]):
     """The regions of some `scenes` and of their mirror images, kept as the tuned layers read them.
 
     Scenes may hold objects that have no label, of base classes too. So a region that is none of the labelled
@@ -43,7 +44,7 @@ class Session(Tunable["RegionTask"]):
         self.names = [label.name for scene in scenes for label in scene.labels]
         self._seed, random = seed, np.random.default_rng(seed)
         regions, objectness, shot_of = [], [], []
-        sheets: list[Described] = []
+        sheets: list[Activations] = []
         with torch.no_grad():
             for scene in progress(scenes, "Reading the shots", len(scenes)):
                 image, truth = detector.read(scene.path), boxes_of((*scene.labels, *scene.crowds))
@@ -61,11 +62,8 @@ class Session(Tunable["RegionTask"]):
                     objectness.append(functional.pad(likely, (len(boxes), 0), value=GIVEN_OBJECTNESS)[rows])
                     shot_of += [*(len(sheets) + covered[objects].argmax(1)), *[-1] * len(others)]
                 sheets += [self._enrolled(Boxed(scene.path, label.box, shares=True)) for label in scene.labels]
-        self.regions, self._sheets, self.objectness = (
-            Described.join(regions),
-            Described.join(sheets),
-            torch.cat(objectness),
-        )
+        self.regions, self._sheets = Activations.cat(regions), Activations.cat(sheets)
+        self.objectness = torch.cat(objectness)
         self.shot_of = torch.tensor(shot_of, device=self.objectness.device)  # an index into `names`, or −1
 
     def shots(self) -> Tensor:
@@ -92,28 +90,22 @@ class Session(Tunable["RegionTask"]):
     def task(self, calibration: Calibration, known: Mapping[str, Prototype]) -> "RegionTask":
         return RegionTask(calibration, known, self.names, self.objectness.device)
 
-    def _enrolled(self, shot: Boxed) -> Described:
+    def _enrolled(self, shot: Boxed) -> Activations:
         copy = cut_out(shot)
-        pixels, boxes = sheet(copy, box_of(copy) or WHOLE, self.detector.design.size)
+        pixels, boxes = sheet(copy, box_of(copy) or WHOLE, self.detector.architecture.size)
         _, _, features = self.detector.propose(self.detector.tensor(pixels)[None])
         return self.detector.describe(features, self.detector.tensor(boxes))
 
 
-class RegionTask:
-    """To tell the objects of these `names`, one for each shot, from the `known` classes and from all other regions."""
+class RegionTask(Task):
+    """To tell the shots' objects from the known classes, and from all other regions."""
 
     def __init__(
         self, calibration: Calibration, known: Mapping[str, Prototype], names: Sequence[str], device: torch.device
     ) -> None:
-        self.classes = list(dict.fromkeys([*names, *known]))
-        self.labels = torch.tensor([self.classes.index(name) for name in names], device=device)
-        self.whitened, self._taught = Whitener(calibration.whitening, device), len(set(names))
+        super().__init__(calibration.whitening, known, names, [*names, *known], device)
+        self._taught = len(set(names))
         self._even, self._temperature = calibration.threshold(1, 0.5), calibration.temperature(1)
-        self._sums = torch.zeros(len(self.classes), calibration.width, device=device)
-        for name, prototype in known.items():
-            self._sums[self.classes.index(name)] = torch.tensor(prototype.mean * prototype.photos)
-        is_known = torch.tensor([name in known for name in names], device=device)
-        self._has_others = is_known | (self.labels.bincount()[self.labels] > 1)
 
     def scores(self, embeddings: Tensor, shots: Tensor, shot_of: Tensor) -> Tensor:
         """(regions, classes). An object's own shot is left out of its class, or it would be its own best evidence."""
@@ -126,18 +118,18 @@ class RegionTask:
     def __call__(self, scores: Tensor, objectness: Tensor, shot_of: Tensor) -> Outcome:
         """A last column stands for no object. The error is that of the foreground regions."""
         nothing = self._even - OBJECTNESS_WEIGHT * objectness
-        chances = (self._temperature * torch.column_stack([scores, nothing])).log_softmax(1)
+        log_probs = (self._temperature * torch.column_stack([scores, nothing])).log_softmax(1)
         labels, is_object = self.labels[shot_of], shot_of >= 0
         right = torch.where(
-            is_object, chances.gather(1, labels[:, None])[:, 0], chances[:, self._taught :].logsumexp(1)
+            is_object, log_probs.gather(1, labels[:, None])[:, 0], log_probs[:, self._taught :].logsumexp(1)
         )
-        return Outcome(-right, (chances.argmax(1) != labels)[is_object].float().mean().item())
+        return Outcome(-right, (log_probs.argmax(1) != labels)[is_object].float().mean().item())
 
 
 def base_importance(detector: Detector, base: BaseStatistics, scenes: Sequence[Scene]) -> list[Tensor]:
     """On a few scenes of each class, with one box each."""
     most = -(-BASE_SCENES // len(base.names))
-    showing = ([scene for each in scenes if (scene := each.only([name])).labels] for name in base.names)
-    few = [Scene(scene.path, scene.labels[:1]) for group in showing for scene in spread(group, most)]
-    session = Session(detector, few)
+    groups = scenes_by_class(base.names, scenes).items()
+    few = [Scene(each.path, each.only([name]).labels[:1]) for name, group in groups for each in spread(group, most)]
+    session = RegionSession(detector, few)
     return session.importance(session.task(base.calibration, base.prototypes()))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-def pool(maps: Tensor, boxes: Tensor, stride: int, cells: int, samples: int) -> Tensor:
+def roi_align(maps: Tensor, boxes: Tensor, stride: int, cells: int, samples: int) -> Tensor:
     """One image's maps (H, W, C) and its boxes (K, 4) in pixels, to (K, cells, cells, C).
 
     Each cell is the mean of `samples` × `samples` bilinear readings.
