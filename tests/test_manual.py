@@ -12,7 +12,9 @@ import pytest
 import timm
 import torch
 from click.testing import CliRunner
+from PIL import Image
 
+from fbn_benchmarks import drawn_fish
 from fbn_benchmarks.drawn_fish import draw_folders
 from fbn_training.recipe import Recipe
 
@@ -38,10 +40,9 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
     monkeypatch.setattr(timm, "create_model", tiny)
     monkeypatch.setattr(Recipe, "epochs_for", lambda *_: 12)
     monkeypatch.chdir(tmp_path)
-    kinds = [
-        "striped_red",
-        "spotted_yellow",
-    ]  # the transformer is untrained, so it sees only colour; the new fish is blue
+    # The transformer is untrained and sees little but colour. So the water is all alike, and only the new fish is blue.
+    monkeypatch.setattr(drawn_fish, "_water", lambda _: Image.new("RGB", (drawn_fish.CANVAS,) * 2))
+    kinds = ["striped_red", "spotted_yellow"]
     draw_folders(Path("base"), kinds, 10, size=48)
     draw_folders(Path("labelled"), [*kinds, "new_fish"], 3, seed=1, size=48)
     (draw_folders(Path(), ["new_fish"], 5, seed=2, size=48) / "new_fish").rename("shots")

@@ -86,16 +86,22 @@ class Table:
 
     def rank(self, queries: np.ndarray) -> Ranking:
         """The best `TOP` classes for whitened (N, D)."""
-        products = dot_rows(queries, self._rows[: len(self.names)], self.is_large)
-        each = np.arange(len(queries))
-        indices = np.empty((len(queries), min(TOP, len(self.names))), np.intp)
-        for place in range(indices.shape[1]):  # quicker than argpartition for so few
-            indices[:, place] = best = products.argmax(1)
-            products[each, best] = -np.inf
+        indices = _largest(dot_rows(queries, self._rows[: len(self.names)], self.is_large))
         # Scored again, since the last bit of a matrix product depends on where a class sits in the table.
         scores = np.einsum("nkd,nd->nk", self._rows[indices], queries)
-        order = each[:, None], np.argsort(-scores, axis=1)
+        order = np.arange(len(queries))[:, None], (-scores).argsort(1)
         return Ranking(indices[order], scores[order])
+
+
+def _largest(products: np.ndarray) -> np.ndarray:
+    """The columns of each row's `TOP` largest. It spoils `products`."""
+    if products.size < 500:  # where NumPy's calls cost more than their work
+        return (-products).argsort(1, "stable")[:, :TOP]
+    each, indices = np.arange(len(products)), np.empty((len(products), min(TOP, products.shape[1])), np.intp)
+    for place in range(indices.shape[1]):  # quicker than argpartition for so few
+        indices[:, place] = best = products.argmax(1)
+        products[each, best] = -np.inf
+    return indices
 
 
 def _grown(column: np.ndarray) -> np.ndarray:

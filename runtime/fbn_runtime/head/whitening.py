@@ -17,9 +17,11 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 def dot_rows(queries: np.ndarray, rows: np.ndarray, threads: bool) -> np.ndarray:
     """(N, D) and (M, D) to (N, M). BLAS's threads spin on after a product, on cores that the decoders need.
 
-    So a few queries do without it, unless `threads` says that it is worth waking.
+    So a few queries take a dot product for each row, which wakes none, unless `threads` says that it is worth it.
     """
-    return queries @ rows.T if threads or len(queries) > 16 else np.einsum("nd,md->nm", queries, rows)
+    if threads or len(queries) > 16:
+        return queries @ rows.T
+    return np.ascontiguousarray((rows[:, None, None] @ queries[..., None])[..., 0, 0].T)
 
 
 def _compress(embeddings: np.ndarray, power: float) -> np.ndarray:
