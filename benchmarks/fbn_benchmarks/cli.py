@@ -11,6 +11,7 @@ from fbn_benchmarks.fscil.cli import fscil
 from fbn_benchmarks.fscil.prepare import prepare
 from fbn_benchmarks.fscil.tradeoff import tradeoff
 from fbn_benchmarks.imco.cli import imco
+from fbn_benchmarks.int8 import int8
 from fbn_benchmarks.latency.cli import latency
 from fbn_benchmarks.mnist.cli import mnist
 from fbn_benchmarks.pictures.cli import picture
@@ -36,3 +37,4 @@ main.add_command(detection)
 main.add_command(field)
 main.add_command(scale)
 main.add_command(decoding)
+main.add_command(int8)

@@ -33,10 +33,12 @@ class Sample:
         return self[np.argsort(rounds, kind="stable")]
 
 
-def draw_sample(classes: Mapping[str, Sequence[Path]], preprocessing: Preprocessing, count: int) -> Sample:
+def draw_sample(
+    classes: Mapping[str, Sequence[Path]], preprocessing: Preprocessing, count: int, max_classes: int = MAX_CLASSES
+) -> Sample:
     """Up to `count` images, drawn evenly from the largest classes."""
     rng = np.random.default_rng(0)
-    largest = sorted(classes.values(), key=len, reverse=True)[:MAX_CLASSES]
+    largest = sorted(classes.values(), key=len, reverse=True)[:max_classes]
     labels = {path: label for label, paths in enumerate(largest) for path in paths}
     hands = [[paths[index] for index in rng.permutation(len(paths))] for paths in largest]
     dealt = [path for cards in itertools.zip_longest(*hands) for path in cards if path is not None]

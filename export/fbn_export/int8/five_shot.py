@@ -23,17 +23,21 @@ class FiveShot:
             for half in (0, 1)
         ]
 
-    def accuracy(self, embeddings: np.ndarray) -> float:
-        """The percentage of queries, among `embeddings` of the same images, that get their own class."""
+    def accuracy(self, embeddings: np.ndarray, shots: np.ndarray | None = None) -> float:
+        """The percentage of queries, among `embeddings` of the same images, that get their own class.
+
+        Classes are enrolled from `shots`, other embeddings of those images, if they are given.
+        """
         rng = np.random.default_rng(0)
         right = []
         for half, whitening in enumerate(self._whitenings):
             whitened = whitening(embeddings)
+            enrolled = whitened if shots is None else whitening(shots)
             table = Table(0.0, whitened.shape[1])  # equal shot counts need no correction
             for _ in range(DRAWS):
                 drawn = [rng.permutation(rows) for rows in self._members]
                 for label, rows in enumerate(drawn):
-                    table.put(str(label), Prototype.of(whitened[rows[:SHOTS], None]))
+                    table.put(str(label), Prototype.of(enrolled[rows[:SHOTS], None]))
                 for label in range(half, len(drawn), 2):
                     right.append(table.rank(whitened[drawn[label][SHOTS:]]).indices[:, 0] == label)
         return 100 * float(np.concatenate(right).mean())

@@ -67,6 +67,12 @@ class Graph(Draft):
             nodes += [node for node in readers if node.op_type == op_type][:1]
         return nodes
 
+    def widen_normalisation(self, width: int) -> None:
+        """Integer kernels keep the image channels-last, where ONNX Runtime would normalise three values a call."""
+        for node in self.normalisation():
+            if (terms := self.constant(node, 1)) is not None:
+                self.set_constant(node, 1, np.broadcast_to(terms, (1, 3, 1, width)))
+
     def writer(self, tensor: str) -> NodeProto | None:
         return next((node for node in self.nodes if tensor in node.output), None)
 

@@ -50,7 +50,7 @@ class Quantiser:
         tensors = integer_tensors(graph, self.layers)
         peaks = equalise(graph, tensors, channel_peaks(graph, tensors, pixels))
         self._steps = {name: (float(peak.max()) or 1) / LEVELS for name, peak in peaks.items()}
-        _widen_normalisation(graph, pixels.shape[2])
+        graph.widen_normalisation(pixels.shape[2])
         patches = input_patches(graph, pixels)
         self._weights = {
             layer.output[0]: round_layer(graph, layer, patches[layer.output[0]], self._steps[layer.input[0]])
@@ -61,13 +61,6 @@ class Quantiser:
         """The graph with these `layers` in INT8."""
         weights = {name: self._weights[name] for name in layers}
         return insert_qdq(self._graph, self._steps, weights).SerializeToString()
-
-
-def _widen_normalisation(graph: Graph, width: int) -> None:
-    """Integer kernels keep the image channels-last, where ONNX Runtime would normalise three values a call."""
-    for node in graph.normalisation():
-        if (terms := graph.constant(node, 1)) is not None:
-            graph.set_constant(node, 1, np.broadcast_to(terms, (1, 3, 1, width)))
 
 
 def quantise(model: onnx.ModelProto, sample: Sample, progress: Progress = quietly) -> tuple[bytes, Cost]:
