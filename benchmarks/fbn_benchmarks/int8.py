@@ -100,6 +100,7 @@ def _quantised(model: onnx.ModelProto, pixels: np.ndarray) -> Iterator[tuple[str
     usual = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8, "extra_options": extra}
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(graph.finish(), source := Path(folder, "fp32.onnx"))
+        quantization.quant_pre_process(source, source, skip_optimization=True, skip_symbolic_shape=True)
         target = Path(folder, "int8.onnx")
         for name, options in settings.items():
             with redirect_stdout(io.StringIO()):

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
-import onnxruntime
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx import NodeProto
 
 from fbn_export.int8.graph import Graph
+from fbn_runtime.backends.onnxruntime import load_onnxruntime
 from fbn_runtime.graphs.draft import attributes
 
 PATCHES = 2048  # a layer
@@ -50,7 +50,7 @@ def _windows(graph: Graph, layer: NodeProto, value: np.ndarray) -> np.ndarray:
 def _watch(graph: Graph, tensors: Collection[str], pixels: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
     """The values of `tensors`, one image at a time, since all of them are held at once."""
     names = sorted(tensors)
-    session = onnxruntime.InferenceSession(
+    session = load_onnxruntime().InferenceSession(
         graph.exposing(names).SerializeToString(), providers=["CPUExecutionProvider"]
     )
     for image in pixels:

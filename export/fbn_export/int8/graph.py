@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import NodeProto, helper
 
+from fbn_runtime.backends.onnxruntime import load_onnxruntime
 from fbn_runtime.graphs.draft import Draft
 
 
@@ -19,6 +19,7 @@ class Graph(Draft):
     @classmethod
     def simplified(cls, model: onnx.ModelProto) -> "Graph":
         """With constants folded, and batch norms merged into their convolutions. All ops stay standard."""
+        onnxruntime = load_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         with tempfile.TemporaryDirectory() as folder:

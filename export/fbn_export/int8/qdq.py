@@ -12,7 +12,7 @@ from onnx import NodeProto, helper
 
 from fbn_export.int8.graph import Graph
 from fbn_export.int8.rounding import Rounded, round_filters
-from fbn_runtime.backends.onnxruntime import SIGNED_ZERO, UNSIGNED_ZERO
+from fbn_runtime.backends.onnxruntime import NARROW_WEIGHTS, SIGNED_ZERO, UNSIGNED_ZERO
 
 POOLS = ("MaxPool", "AveragePool")
 
@@ -85,7 +85,7 @@ def _grid(graph: Graph, tensor: str, tensors: Collection[str], steps: Mapping[st
 def _use_integer_weights(graph: Graph, layer: NodeProto, weights: Rounded) -> None:
     name = f"{layer.output[0]}/weights"
     parts = {
-        f"{name}/int8": weights.integers,
+        f"{name}/{NARROW_WEIGHTS}": weights.integers,
         f"{name}/step": weights.steps,
         f"{name}/zero_point": np.zeros_like(weights.steps, np.int8),
     }

@@ -1,4 +1,4 @@
-"""Round weights to 8 bits so that a layer's output changes least.
+"""Round weights to 7 bits so that a layer's output changes least.
 
 Neighbouring pixels and channels move together, so the errors of plain rounding add up. Here each weight
 also makes up for the errors of those rounded before it, as far as its input predicts theirs (the method
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-LEVELS = 127
+LEVELS = 64  # with more, x86 without VNNI saturates, or needs kernels that are no faster than FP32
 BLOCK = 576  # weights that share their errors; the work grows with its square
 DAMPING = 1e-3
 

@@ -12,7 +12,6 @@ from fbn_export.int8.equalisation import equalise
 from fbn_export.int8.five_shot import SHOTS, FiveShot
 from fbn_export.int8.graph import Graph
 from fbn_export.int8.qdq import insert_qdq, integer_tensors, round_layer
-from fbn_export.int8.rounding import LEVELS
 from fbn_export.parity import PARITY_IMAGES
 from fbn_export.samples import Sample
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
@@ -49,7 +48,7 @@ class Quantiser:
         self.layers = [layer.output[0] for layer in graph.layers()]
         tensors = integer_tensors(graph, self.layers)
         peaks = equalise(graph, tensors, channel_peaks(graph, tensors, pixels))
-        self._steps = {name: (float(peak.max()) or 1) / LEVELS for name, peak in peaks.items()}
+        self._steps = {name: (float(peak.max()) or 1) / 127 for name, peak in peaks.items()}
         graph.widen_normalisation(pixels.shape[2])
         patches = input_patches(graph, pixels)
         self._weights = {

@@ -16,6 +16,7 @@ from fbn_runtime.preprocessing import usable_cores
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # The two constants that are the zero point of every activation in an INT8 graph. The second follows a ReLU.
 SIGNED_ZERO, UNSIGNED_ZERO = "zero_point/signed", "zero_point/unsigned"
+NARROW_WEIGHTS = "within_7_bits"  # ends the names of such weights; the first releases used all 8
 
 
 class OnnxRuntimeBackend:
@@ -43,8 +44,8 @@ class OnnxRuntimeBackend:
                 onnxruntime.preload_dlls()
 
         options = _session_options(onnxruntime)
-        # x86's fastest integer kernels then overflow, but for weights that were rounded with that in mind.
-        if "vnni" not in cpu_features() and not dynamic:
+        is_narrow = dynamic or isinstance(graph, Path) or NARROW_WEIGHTS.encode() in graph
+        if "vnni" not in cpu_features() and not is_narrow:  # x86's fastest integer kernels would saturate
             options.add_session_config_entry("session.x64quantprecision", "1")
         if isinstance(graph, Path):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
