@@ -3,18 +3,21 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 from onnx import numpy_helper
 
+from fbn_benchmarks.int8 import int8
 from fbn_export.int8 import search
 from fbn_export.int8.calibration import channel_peaks
 from fbn_export.int8.equalisation import equalise
 from fbn_export.int8.five_shot import FiveShot
 from fbn_export.int8.graph import Graph
 from fbn_export.int8.qdq import integer_tensors
-from fbn_export.int8.rounding import round_filters
+from fbn_export.int8.rounding import LEVELS, round_filters
 from fbn_export.int8.search import Quantiser, quantise
 from fbn_export.samples import Sample, draw_sample, generated_images
-from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
+from fbn_runtime.backends import cpu_cache
+from fbn_runtime.backends.onnxruntime import NARROW_WEIGHTS, OnnxRuntimeBackend
 from fbn_runtime.data.folders import class_folders
 from fbn_runtime.errors import FbnError
 from fbn_runtime.preprocessing import Preprocessing
@@ -95,6 +98,7 @@ def test_every_layer_gets_an_integer_kernel_in_the_form_that_tensorrt_takes(timm
     onnx.checker.check_model(model, full_check=True)
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     zero_points = [constants[node.input[2]] for node in model.graph.node if node.op_type.endswith("uantizeLinear")]
+    assert max(np.abs(value).max() for key, value in constants.items() if key.endswith(NARROW_WEIGHTS)) == LEVELS
     assert all(zero.dtype == np.int8 and not zero.any() for zero in zero_points)
 
 
@@ -103,6 +107,24 @@ def test_float_layer_between_integer_ones_stays_in_float(tmp_path):
     graph = quantiser.build(quantiser.layers[::2])
     assert kernels(graph, tmp_path)["QLinearConv"] == 2
     assert distance(graph, chain(3).SerializeToString()) < 0.05
+
+
+@pytest.mark.parametrize(("name", "level"), [(NARROW_WEIGHTS, LEVELS), ("int8", 127)], ids=["today", "released"])
+def test_largest_weights_on_white_pixels_do_not_saturate(name, level):
+    """The worst case for x86 without VNNI, which adds two products in 16 bits."""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 18]>
+        sum (uint8[N, 4, 4, 4] images) => (float[N, 8, 4, 4] sums)
+        <float one = {{1}}, float step = {{1024}}, uint8 zero = {{0}}, int8 none = {{0}}> {{
+            x = DequantizeLinear(images, one, zero)
+            w = DequantizeLinear({name}_, one, none)
+            y = Conv(x, w)
+            q = QuantizeLinear(y, step, zero)
+            sums = DequantizeLinear(q, step, zero)
+        }}""")
+    model.graph.initializer.append(numpy_helper.from_array(np.full((8, 4, 1, 1), level, np.int8), f"{name}_"))
+    sums = OnnxRuntimeBackend(model.SerializeToString()).embed(np.full((1, 4, 4, 4), 255, np.uint8))
+    np.testing.assert_allclose(sums, 4 * 255 * level, atol=512)
 
 
 def test_sensitive_layers_are_found_and_kept_in_float(sample):
@@ -152,8 +174,21 @@ def test_five_shot_accuracy_is_full_for_clear_classes_and_chance_for_noise():
     trial = FiveShot(clear, labels)
     assert trial.accuracy(clear) == 100
     assert 15 < trial.accuracy(noise) < 35
+    assert trial.accuracy(clear, shots=np.roll(clear, 30, axis=0)) == 0
 
 
 def test_dealing_puts_every_class_first():
     labels = np.array([0, 0, 0, 1, 2, 2])
     assert Sample(np.arange(6), labels).dealt().pixels.tolist() == [0, 3, 4, 1, 5, 2]
+
+
+@pytest.mark.parametrize(("name", "rows"), [("test_resnet", 6), ("test_vit", 8)])
+def test_race_measures_every_quantiser(timm_bundle, base, tmp_path, monkeypatch, name, rows):
+    monkeypatch.setenv("FBN_CACHE", str(tmp_path))
+    monkeypatch.setattr(cpu_cache, "LEAST_BYTES", 0)
+    timm_bundle(name).bundle.save(model := tmp_path / "model.fbn")
+    arguments = ["--model", str(model), "--photos", str(base), "--base", str(base), "--images"]
+    lines = CliRunner().invoke(int8, [*arguments, "32"], catch_exceptions=False).stdout.splitlines()[2:]
+    exact, *others = (float(line.split()[-3]) for line in lines)
+    assert len(lines) == rows and exact == 0 and all(0 < distance < 0.3 for distance in others)
+    assert "Give more" in CliRunner().invoke(int8, [*arguments, "20"]).stderr

@@ -5,7 +5,7 @@ calibrate. That range spans the batch, so the graph must be given one image at a
 """
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from fbn_runtime.graphs.draft import Draft
 
@@ -14,7 +14,7 @@ _MOVES = ("Reshape", "Slice", "Split", "Squeeze", "Transpose")
 
 
 def to_dynamic_int8(model: ModelProto) -> ModelProto | None:
-    """None unless the graph has plain self-attention, as timm's `VisionTransformer` has."""
+    """None unless the graph has plain self-attention, as timm's `VisionTransformer` has. `model` is used up."""
     if not any(node.op_type == "Softmax" for node in model.graph.node):
         return None
     rewrite = _Rewrite(model)
@@ -44,7 +44,11 @@ class _Rewrite(Draft):
     """Each step overwrites the last node of its pattern, which leaves the others unread. No match, no change."""
 
     def __init__(self, model: ModelProto) -> None:
+        # The weights go round `Draft`, whose shape inference would copy them three times.
+        weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        model.graph.ClearField("initializer")
         super().__init__(model)
+        self.constants |= weights
         self._writers = {name: node for node in self.nodes for name in node.output}
 
     def all(self, op_type: str) -> list[NodeProto]:
