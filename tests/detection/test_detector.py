@@ -136,6 +136,7 @@ def test_boxes_are_in_the_whole_photo_whatever_is_cropped(here):
 
 def test_given_boxes_are_named_in_their_order_and_none_is_dropped(trained, here):
     """The red box is given twice, and the corner holds only background."""
+    assert predict(f"--box={','.join(map(str, here[NEW]))}")["label"] is None
     run(edge, "enroll", "--images", "shots")
     boxes = [here[NEW], here["red"], here["red"], np.array([0, 0, 9, 9])]
     objects = predict(*(f"--box={','.join(map(str, box))}" for box in boxes))["objects"]

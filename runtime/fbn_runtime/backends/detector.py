@@ -3,7 +3,7 @@
 import numpy as np
 
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
-from fbn_runtime.head.regions import Look, Regions, embed_main_objects
+from fbn_runtime.head.regions import Look, Regions, embed_main_objects, objectness_at
 
 
 class DetectorBackend:
@@ -25,7 +25,7 @@ def open_detector(scene_graph: bytes, region_graph: bytes, device: str = "cpu") 
         features = scenes.run({"images": pixels[None]})
         proposals, objectness = features.pop("proposals"), features.pop("objectness")
         if boxes is not None:
-            proposals, objectness = boxes, np.ones(len(boxes), np.float32)
+            proposals, objectness = boxes, objectness_at(boxes, proposals, objectness)
         return Regions(proposals, objectness, regions.run(features | {"boxes": proposals})["embeddings"])
 
     return DetectorBackend(device, look)

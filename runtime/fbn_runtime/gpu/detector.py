@@ -3,7 +3,7 @@
 import numpy as np
 
 from fbn_runtime.gpu.runner import Runner
-from fbn_runtime.head.regions import PROPOSALS, Look, Regions
+from fbn_runtime.head.regions import PROPOSALS, Look, Regions, objectness_at
 
 
 def joined_look(runner: Runner) -> Look:
@@ -15,7 +15,10 @@ def joined_look(runner: Runner) -> Look:
         vectors = []
         for part in np.split(boxes, range(PROPOSALS, len(boxes), PROPOSALS)):
             given[: len(part)] = part.clip(0)
-            vectors.append(runner.run_named(pixels[None], boxes=given)["embeddings"][: len(part)])
-        return Regions(boxes, np.ones(len(boxes), np.float32), np.concatenate(vectors))
+            outputs = runner.run_named(pixels[None], boxes=given)
+            vectors.append(outputs["embeddings"][: len(part)])
+        return Regions(
+            boxes, objectness_at(boxes, outputs["proposals"], outputs["objectness"]), np.concatenate(vectors)
+        )
 
     return look

@@ -5,10 +5,11 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from fbn_runtime.data.boxes import WHOLE, Box
+from fbn_runtime.data.boxes import WHOLE, Box, box_iou
 from fbn_runtime.head.whitening import unit
 
 PROPOSALS = 150  # that a detector's first graph gives, for any image
+MATCH_IOU = 0.5  # above which a box counts as finding an object, as in AP50
 SHARPNESS = 20  # of the softmax that picks the main object
 
 
@@ -46,6 +47,14 @@ class Regions(NamedTuple):
 
 # A detector's network: from `uint8` (size, size, 3) to the regions at the given boxes, or else at its proposals.
 Look: TypeAlias = Callable[[np.ndarray, np.ndarray | None], Regions]
+
+
+def objectness_at(boxes: np.ndarray, proposals: np.ndarray, objectness: np.ndarray) -> np.ndarray:
+    """(K,) for given `boxes`: that of the best proposal on each, or 0.
+
+    Thresholds were fitted to proposals, whose objectness is well under 1. With 1, strangers would get labels.
+    """
+    return np.where(box_iou(boxes, proposals) > MATCH_IOU, objectness, 0).max(1)
 
 
 def embed_main_objects(look: Look, pixels: np.ndarray) -> np.ndarray:
