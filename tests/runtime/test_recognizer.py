@@ -83,14 +83,15 @@ def test_a_backend_that_resizes_gets_the_whole_frames(fbn, gallery):
             self.shapes.append(frame.shape)
             return fbn.embed(frame)
 
-    images = [QUERIES[0], QUERIES[1][..., 0]]
+    large = photo("cod", 900, (640, 480))
+    images = [large, QUERIES[1][..., 0]]
     assert Recognizer(fbn.bundle, gallery, Resizing()).embed(images) == pytest.approx(fbn.embed(images), abs=1e-6)
-    assert Resizing.shapes == [(32, 40, 3), (16, 16, 3)]
+    assert Resizing.shapes == [(480, 640, 3), (16, 16, 3)]
 
     Resizing.shapes.clear()
-    frame = Frame(0, 0, QUERIES[0], fbn.bundle.preprocessing.view(QUERIES[0]))
+    frame = Frame(0, 0, large, fbn.bundle.preprocessing.view(large))
     (event,) = Watcher(Recognizer(fbn.bundle, gallery, Resizing()), steady=1).events([frame])
-    assert Resizing.shapes == [(32, 40, 3)] and event.seen.top[0].label == "cod"
+    assert Resizing.shapes == [(480, 640, 3)] and event.seen.top[0].label == "cod"
 
 
 def test_a_bad_file_is_a_record_but_a_bad_array_is_raised(fbn, tmp_path):

@@ -29,6 +29,7 @@ class Remembering:
 
     def __init__(self, backend: Backend) -> None:
         self.name, self.batch, self._backend = backend.name, backend.batch, backend
+        self.precision = backend.precision
         self._vectors: dict[bytes, np.ndarray] = {}
 
     def embed(self, pixels: np.ndarray) -> np.ndarray:
