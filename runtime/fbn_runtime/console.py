@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 # Import names of optional dependencies, and the extra that installs each.
 EXTRAS = {
+    "av": "video",
     "cuda": "engine",
     "cv2": "video",
     "faster_coco_eval": "score",

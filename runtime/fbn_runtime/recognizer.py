@@ -90,6 +90,11 @@ class Recognizer:
             detections = self._head.current().detect(images, keep or self.keep)
         return [Prediction.of(None, each, regions.area) for each, regions in zip(detections, images, strict=True)]
 
+    def margin(self, regions: Regions) -> float:
+        """How far they are from getting other labels, in logits."""
+        with self._lock:
+            return self._head.current().margin(regions, self.keep)
+
     def predict(self, images: Images) -> list[Prediction]:
         """One for each image, and for each `Boxed`."""
         return list(self.predict_each(images))

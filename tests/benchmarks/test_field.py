@@ -22,5 +22,5 @@ def test_every_part_runs_and_checks_its_answers(tmp_path, monkeypatch):
     figures = json.loads((tmp_path / "field.json").read_text())
     assert list(figures) == list(PARTS) and all(figures.values())
     assert figures["serve"]["of those requests and enrolments failed"] == 0
-    assert figures["watch"]["VGA, the two name the same scenes (1 is yes)"] == 1
+    assert [value for name, value in figures["watch"].items() if "1 is yes" in name] == [1] * 8
     assert 0 < figures["memory"]["MB of sightings, under a cap of 0.25"] <= 0.25

@@ -100,7 +100,7 @@ def test_deep_grey_in_a_narrow_band_is_stretched():
 
 
 def test_a_hot_pixel_does_not_darken_the_rest():
-    pixels = GREY * np.uint16(16)
+    pixels = GREY.astype(np.uint16) * 16
     pixels[0, 0] = 65535
     assert gap(encoded(Image.fromarray(pixels), "PNG"), GREY) < 1
 

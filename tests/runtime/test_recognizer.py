@@ -9,6 +9,7 @@ from PIL import Image
 
 from fbn_runtime import FbnError, ImageError, Recognizer
 from fbn_runtime.backends import open_backend
+from fbn_runtime.live.decoders import Decoded
 from fbn_runtime.live.frames import Frame
 from fbn_runtime.live.watcher import Watcher
 from tests.bundles import BASE, encoded, make_bundle, photo, photos, save_photos
@@ -89,7 +90,7 @@ def test_a_backend_that_resizes_gets_the_whole_frames(fbn, gallery):
     assert Resizing.shapes == [(480, 640, 3), (16, 16, 3)]
 
     Resizing.shapes.clear()
-    frame = Frame(0, 0, large, fbn.bundle.preprocessing.view(large))
+    frame = Frame(0, 0, Decoded.of(large), fbn.bundle.preprocessing)
     (event,) = Watcher(Recognizer(fbn.bundle, gallery, Resizing()), steady=1).events([frame])
     assert Resizing.shapes == [(480, 640, 3)] and event.seen.top[0].label == "cod"
 

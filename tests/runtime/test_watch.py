@@ -11,10 +11,11 @@ import pytest
 
 from fbn_benchmarks.field.camera import LoopbackCamera
 from fbn_runtime import FbnError, Prediction, Recognizer
+from fbn_runtime.live.decoders import Decoded
 from fbn_runtime.live.events import Steadier
-from fbn_runtime.live.frames import Feed, Frame, shrink_frame
+from fbn_runtime.live.frames import Feed, Frame
 from fbn_runtime.live.sightings import Sightings
-from fbn_runtime.live.sources import Source, has_reader
+from fbn_runtime.live.sources import Source, has_gstreamer
 from fbn_runtime.live.watcher import Watcher
 from fbn_runtime.preprocessing import Preprocessing
 from tests.bundles import SIZE, photo, photos
@@ -24,7 +25,7 @@ PASSWORD = "hunter2/p@ss"
 
 
 def frame(number, picture):
-    return Frame(number, number / 10, picture, Preprocessing(SIZE).view(picture))
+    return Frame(number, number / 10, Decoded.of(picture), Preprocessing(SIZE))
 
 
 def events(result):
@@ -81,18 +82,7 @@ def test_a_crop_applies_to_the_frames(edge):
     assert "80×32" in edge("watch", "a.avi", "--crop", "0,0,99,32", code=1).stderr
 
 
-@pytest.mark.parametrize("shape", [(900, 960), (451, 643), (300, 200)], ids=["halved-twice", "odd", "small"])
-def test_a_shrunk_frame_gives_the_network_nearly_the_same_pixels(shape):
-    y, x = np.indices(shape)
-    grain = np.random.default_rng(0).normal(0, 10, (*shape, 3))  # sampling without averaging is off by 4
-    rgb = (np.dstack([x / 12, y / 8, 40 * np.sin(x / 40)]) + 60 + grain).clip(0, 255).astype(np.uint8)
-    pixels = Preprocessing(224).pixels
-    assert np.abs(pixels(shrink_frame(rgb[..., ::-1].copy(), 224)).astype(int) - pixels(rgb)).mean() < 2.5
-
-
 def test_a_stream_is_followed_through_a_break_and_an_enrolment(edge, monkeypatch):
-    for name, loudest in {"LOG_LEVEL": "VERBOSE", "FFMPEG_LOGLEVEL": "48", "VIDEOIO_DEBUG": "1"}.items():
-        monkeypatch.setenv(f"OPENCV_{name}", loudest)
     with LoopbackCamera(scene("pike"), password=PASSWORD) as camera:
         camera.stop()
         monkeypatch.setenv("FBN_SOURCE", camera.url)
@@ -129,7 +119,7 @@ def test_a_slow_reader_gets_the_newest_frame():
         wait_until(lambda: feed.dropped > sent + 20)
         second = next(frames)
     assert second.number > first.number + 20
-    assert np.abs(second.view.pixels.mean((0, 1)) - np.mean(scene("eel"), (0, 1))).max() < 4
+    assert np.abs(second.picture.mean((0, 1)) - np.mean(scene("eel"), (0, 1))).max() < 4
 
 
 def test_a_new_class_shows_on_the_very_next_frame(fbn, bundle, gallery):
@@ -185,7 +175,7 @@ def test_a_pipeline_always_ends_in_bgr(end):
 
 def test_a_pipeline_runs_or_the_missing_part_is_named(edge):
     pipeline = f"filesrc location={write_video('a.avi', [photo('cod', 1)] * 8)} ! decodebin"
-    if has_reader("GSTREAMER"):
+    if has_gstreamer():
         assert [each["label"] for each in events(edge("watch", pipeline))] == ["cod"]
         assert "Watched 6 frames" in edge("watch", "videotestsrc", "num-buffers=6", "!", "queue").stderr
     else:

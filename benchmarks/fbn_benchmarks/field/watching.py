@@ -17,6 +17,7 @@ from PIL import Image
 
 from fbn_benchmarks.field.camera import LoopbackCamera
 from fbn_benchmarks.field.service import service
+from fbn_benchmarks.field.videos import CODECS, FPS, encode, mostly_still, moving
 from fbn_benchmarks.latency.peer_graphs import plain_network
 from fbn_benchmarks.latency.peers.opencv import Pipeline, onnx_network
 from fbn_benchmarks.latency.photos import SIZES, five_shots, save_jpegs
@@ -25,13 +26,12 @@ from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.cli.options import Device
 from fbn_runtime.errors import FbnError
-from fbn_runtime.live.frames import Feed, shrink_frame
+from fbn_runtime.live.events import Event
+from fbn_runtime.live.frames import Break, Feed
 from fbn_runtime.live.sources import Source
 from fbn_runtime.live.watcher import Watcher
 from fbn_runtime.preprocessing import Preprocessing
 
-FPS = 30
-SCENE_FRAMES = 20
 TRIALS = 5
 PATIENCE_SECONDS = 60
 
@@ -49,7 +49,7 @@ cells (uint8[N, 16, 16, 3] images) => (float[N, 48] embeddings) <float grey = {1
 
 
 def speed(device: Device, pictures: list[Image.Image], seconds: float) -> dict[str, float]:
-    """From an MPEG-4 file to labels, with decoding. Each picture is a class, and drifts for a few frames."""
+    """From a video file to events, with decoding. Each picture is a class."""
     figures, folder = {}, device.gallery.parent
     with device.open_recognizer() as fbn:
         if fbn.bundle.precision != "fp32":
@@ -59,32 +59,29 @@ def speed(device: Device, pictures: list[Image.Image], seconds: float) -> dict[s
         onnx.save(plain.model, folder / "peer.onnx")
         peer = Pipeline(onnx_network(folder / "peer.onnx"), side, plain.mean, plain.gain)
 
-        def ours(video: Path) -> list[str]:
+        def events(video: Path, gated: bool = True) -> list[Event]:
             with Feed(Source.parse(str(video)), fbn.bundle.preprocessing) as feed:
-                return _scenes(event.seen.top[0].label for event in Watcher(fbn).events(feed))
+                frames = (each if gated or isinstance(each, Break) else replace(each, scene=None) for each in feed)
+                return list(Watcher(fbn).events(frames))
 
-        def theirs(video: Path) -> list[str]:
-            return _scenes(peer.label(frame) for frame in _read(video))
-
-        for size in ("1080p", "VGA"):
-            paths = save_jpegs(pictures, SIZES[size], folder / size)
-            stills = [np.asarray(cv2.imread(str(path))) for path in paths]
-            peer.enroll(paths)
-            fbn.enroll_classes({path.stem: five_shots(Image.open(path)) for path in paths})
-            drifting = (np.roll(still, step, 1) for still in stills for step in range(SCENE_FRAMES))
-            video = _write(folder / f"{size}.mp4", drifting, SIZES[size])
-            race = Race(Contender("watch", ours), [Contender("OpenCV", theirs)], [video], 0, len(stills) * SCENE_FRAMES)
-            first, second = run_row(Row(size, lambda: race), seconds).timings  # noqa: B023
-            figures[f"{size} frames/s, watch"] = first.images_per_second
-            figures[f"{size} frames/s, OpenCV + ONNX Runtime"] = second.images_per_second
-            figures[f"{size} speed-up"] = second.speed_up
-            figures[f"{size}, the two name the same scenes (1 is yes)"] = float(second.agrees)
-
-            whole = fbn.embed([still[..., ::-1] for still in stills])
-            shrunk = fbn.embed([shrink_frame(still, side) for still in stills])
-            for name, vectors in (("watch", shrunk), ("OpenCV", np.concatenate([*map(peer.embed, stills)]))):
-                distance = float(np.linalg.norm(vectors - whole, axis=1).max())
-                figures[f"{size}, largest distance from predict's embedding, {name}"] = distance
+        ours = Contender("watch", lambda video: _scenes(event.seen.top[0].label for event in events(video)))
+        theirs = Contender("OpenCV", lambda video: _scenes(peer.label(frame) for frame in _read(video)))
+        paths = save_jpegs(pictures, SIZES["1080p"], folder / "photos")
+        peer.enroll(paths)
+        fbn.enroll_classes({path.stem: five_shots(Image.open(path)) for path in paths})
+        stills = [np.asarray(Image.open(path)) for path in paths]
+        for script, codec in itertools.product((moving, mostly_still), CODECS):
+            name, video = f"1080p {codec}, {script.__name__.replace('_', ' ')}:", folder / "video.mp4"
+            race = Race(ours, [theirs], [video], 0, encode(video, script(stills), *CODECS[codec]))
+            first, second = run_row(Row(name, lambda: race), seconds).timings  # noqa: B023
+            told = [[(event.frame, event.seen.label) for event in events(video, gated)] for gated in (True, False)]
+            figures |= {
+                f"{name} frames/s, watch": first.images_per_second,
+                f"{name} frames/s, OpenCV + ONNX Runtime": second.images_per_second,
+                f"{name} speed-up": second.speed_up,
+                f"{name} the two name the same scenes (1 is yes)": float(second.agrees),
+                f"{name} the same events as with every frame embedded (1 is yes)": float(told[0] == told[1]),
+            }
     return figures
 
 
@@ -131,10 +128,11 @@ def memory(device: Device, frames: int) -> dict[str, float]:
 
     known = random.uniform(0, 255, (4, 4, 3))
     with device.open_recognizer() as fbn:
-        fbn.enroll("known", [blotches(known + random.normal(0, 30, known.shape))[..., ::-1] for _ in range(8)])
+        fbn.enroll("known", [blotches(known + random.normal(0, 30, known.shape)) for _ in range(8)])
     scenes = (blotches(random.uniform(0, 255, known.shape) if number % 2 else known) for number in itertools.count())
     shown = itertools.islice((scene for scene in scenes for _ in range(50)), frames)
-    video, unknowns = _write(device.gallery.with_name("long.mp4"), shown, (64, 48)), device.gallery.with_name("unknown")
+    video, unknowns = device.gallery.with_name("long.mp4"), device.gallery.with_name("unknown")
+    encode(video, shown, *CODECS["MPEG-4"])
     with service(device, "watch", video, "--unknowns", unknowns, "--unknowns-mb", "0.25") as watch:
         held = {event["frame"]: megabytes for event in watch.events() if (megabytes := watch.megabytes())}
     early, late = min(frame for frame in held if frame >= frames // 10), max(held)
@@ -159,11 +157,3 @@ def _read(video: Path) -> Iterator[np.ndarray]:
     capture = cv2.VideoCapture(str(video))
     while (result := capture.read())[0]:
         yield result[1]
-
-
-def _write(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int]) -> Path:
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), FPS, size)
-    for frame in frames:
-        writer.write(frame)
-    writer.release()
-    return path

@@ -24,7 +24,7 @@ from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.gallery.derived import Derived
 from fbn_runtime.gpu import device, library
-from fbn_runtime.live.sources import has_reader
+from fbn_runtime.live.sources import has_gstreamer
 from fbn_runtime.remedies import Machine, extra
 
 State = Literal["ok", "absent", "FAILED"]
@@ -104,13 +104,14 @@ def _gpu(machine: Machine) -> Iterator[Finding]:
 
 
 def _video(machine: Machine) -> Iterator[Finding]:
+    yield _examine("PyAV", lambda: _packages(["av"], "Watching a file or a stream"), extra("video"))
     try:
         import cv2
     except ImportError as error:
         yield Finding("absent", "OpenCV", f"Large images and `watch` need it ({error}).", machine.opencv(error))
         return
-    yield Finding("ok", "OpenCV", f"{cv2.__version__}, {'with' if has_reader('FFMPEG') else 'without'} FFmpeg")
-    if has_reader("GSTREAMER"):
+    yield Finding("ok", "OpenCV", cv2.__version__)
+    if has_gstreamer():
         yield Finding("ok", "GStreamer", "in OpenCV")
     else:
         yield Finding("absent", "GStreamer", "Pipelines and CSI cameras need it in OpenCV.", machine.gstreamer())

@@ -7,13 +7,20 @@ from pathlib import Path
 import click
 
 from fbn_runtime.cli.options import Device, crop_option, device_command, keep_option
-from fbn_runtime.cli.watch import cap_option, print_event, steady_option, unknowns_option, until_stopped
+from fbn_runtime.cli.watch import (
+    cap_option,
+    mode_option,
+    prepare_source,
+    print_event,
+    steady_option,
+    unknowns_option,
+    until_stopped,
+)
 from fbn_runtime.console import echo
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.live.frames import Feed
 from fbn_runtime.live.lookout import Lookout
 from fbn_runtime.live.sightings import Sightings
-from fbn_runtime.live.sources import Source
 from fbn_runtime.live.watcher import Watcher
 
 
@@ -23,6 +30,7 @@ from fbn_runtime.live.watcher import Watcher
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free one.")
 @click.option("--token", envvar="FBN_TOKEN", show_envvar=True, help="Made for you if the address needs one.")
 @click.option("--allow-host", "names", multiple=True, metavar="NAME", help="A further name that the server goes by.")
+@mode_option
 @steady_option
 @unknowns_option
 @cap_option
@@ -35,6 +43,7 @@ def serve(
     port: int,
     token: str | None,
     names: tuple[str, ...],
+    camera_mode: str | None,
     steady: int,
     unknowns: Path | None,
     unknowns_mb: float,
@@ -49,7 +58,7 @@ def serve(
     from fbn_runtime.server.app import create_app
     from fbn_runtime.server.listener import Listener, qr_code
 
-    camera = Source.parse(" ".join(words)) if words else None
+    camera = prepare_source(words, camera_mode) if words else None
     with until_stopped(), Listener(host, port, token, names) as listener, device.open_recognizer(keep) as recognizer:
         device.note_absent_gallery()
         sightings = Sightings(unknowns, recognizer, unknowns_mb) if unknowns else None

@@ -1,7 +1,9 @@
 """`fbn-edge watch`, and the options that `serve` shares with it."""
 
 import json
+import os
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,9 +16,16 @@ from fbn_runtime.data.boxes import Box
 from fbn_runtime.live.events import STEADY, Event
 from fbn_runtime.live.frames import Feed
 from fbn_runtime.live.sightings import MEGABYTES, Sightings
-from fbn_runtime.live.sources import Source, load_opencv
+from fbn_runtime.live.sources import Source
 from fbn_runtime.live.watcher import Watcher
 
+mode_option = click.option(
+    "--camera-mode",
+    metavar="WxH[@FPS][:FORMAT]",
+    envvar="FBN_CAMERA_MODE",
+    show_envvar=True,
+    help="Of a USB camera, such as 1920x1080@30.  [default: 640x480@30]",
+)
 steady_option = click.option(
     "--steady",
     type=click.IntRange(1, 300),
@@ -45,6 +54,7 @@ cap_option = click.option(
 
 @device_command("watch")
 @click.argument("words", nargs=-1, required=True, metavar="SOURCE", envvar="FBN_SOURCE")
+@mode_option
 @steady_option
 @unknowns_option
 @cap_option
@@ -53,6 +63,7 @@ cap_option = click.option(
 def watch(
     device: Device,
     words: tuple[str, ...],
+    camera_mode: str | None,
     steady: int,
     unknowns: Path | None,
     unknowns_mb: float,
@@ -64,17 +75,27 @@ def watch(
     SOURCE is a video file, a camera's index, a URL such as rtsp://HOST/PATH, or a GStreamer pipeline. Put one
     that holds a password in FBN_SOURCE, where other users cannot see it.
     """
-    source = Source.parse(" ".join(words))  # click's complaint about a further word would repeat its password
-    with until_stopped():
-        load_opencv()  # a missing part is reported before the backend takes its time
-        with device.open_recognizer(keep) as recognizer:
-            device.note_absent_gallery()
-            sightings = Sightings(unknowns, recognizer, unknowns_mb) if unknowns else None
-            watcher = Watcher(recognizer, steady, sightings)
-            with Feed(source, recognizer.bundle.preprocessing, crop) as feed, suppress(KeyboardInterrupt):
-                for event in watcher.events(feed):
-                    print_event(event)
-            echo(f"Watched {count(watcher.frames, 'frame')}, and dropped {feed.dropped}.", err=True)
+    source = prepare_source(words, camera_mode)
+    with until_stopped(), device.open_recognizer(keep) as recognizer:
+        device.note_absent_gallery()
+        sightings = Sightings(unknowns, recognizer, unknowns_mb) if unknowns else None
+        watcher = Watcher(recognizer, steady, sightings)
+        with Feed(source, recognizer.bundle.preprocessing, crop) as feed, suppress(KeyboardInterrupt):
+            for event in watcher.events(feed):
+                print_event(event)
+        skipped = f" Skipped {count(feed.damaged, 'damaged frame')}." if feed.damaged else ""
+        echo(f"Watched {count(watcher.frames, 'frame')}, and dropped {feed.dropped}.{skipped}", err=True)
+
+
+def prepare_source(words: tuple[str, ...], camera_mode: str | None) -> Source:
+    """The source, with standard output kept for its events."""
+    source = Source.parse(" ".join(words), camera_mode)  # click's complaint about a further word would repeat it
+    source.load_libraries()  # a missing one is reported before the backend takes its time
+    if sys.stdout and sys.stdout is sys.__stdout__:
+        # C libraries such as nvarguscamerasrc print to descriptor 1. It is never given back, as C flushes at exit.
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+        os.dup2(2, 1)
+    return source
 
 
 def print_event(event: Event) -> None:

@@ -1,5 +1,6 @@
 """The head: from regions to detections."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,6 +49,19 @@ class Head:
             start, stop = stop, stop + len(regions.vectors)
             detections.append(self._detect(regions, Ranking(indices[start:stop], scores[start:stop]), keep))
         return detections
+
+    def margin(self, regions: Regions, keep: float = KEEP) -> float:
+        """The least change of a logit, a score times its temperature, that would add a label or take one away."""
+        indices, scores = self.rank(regions.vectors)
+        if not scores.size:
+            return math.inf
+        winners = indices[:, 0]
+        rules = [self._rule(winner, keep, regions.objectness is not None) for winner in winners.tolist()]
+        threshold, _, temperature = np.array(rules).T
+        leads = contenders(scores, regions.objectness)[:, 0] - threshold
+        if scores.shape[1] > 1:
+            leads = np.minimum(leads, scores[:, 0] - scores[:, 1])
+        return min(abs(float((leads * temperature)[winners == winner].max())) for winner in set(winners.tolist()))
 
     def _detect(self, regions: Regions, ranking: Ranking, keep: float) -> list[Detection]:
         count = len(regions.vectors)

@@ -1,37 +1,64 @@
 """Frames from a source, decoded in a thread: all of a recording, and only the newest of a live camera."""
 
-import itertools
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.images import cut
 from fbn_runtime.errors import FbnError
-from fbn_runtime.live.sources import Source, load_opencv
-from fbn_runtime.preprocessing import Preprocessing, View
+from fbn_runtime.live.decoders import Capture, Decoded, Video
+from fbn_runtime.live.sources import Source
+from fbn_runtime.live.stillness import ChangeDetector
+from fbn_runtime.preprocessing import HALVING_GAP, Preprocessing, View
 
-AHEAD = 4  # frames of a recording that wait for the network
-LEAST_SIDE = 224  # a frame may become a shot, so it keeps this much even for a smaller network
+AHEAD = 16  # frames of a recording that wait for the network
 RETRY_SECONDS = (0.25, 0.5, 1, 1, 2, 2, 5)  # the last goes on for ever
 
 log = logging.getLogger("fbn")
 
 
-class Frame(NamedTuple):
+@dataclass
+class Frame:
     """`number` counts dropped frames too. `seconds` is the place in a recording, or the time since watching began.
 
-    `picture` is `uint8` RGB (H, W, 3), and `view` is that as the network takes it.
+    Frames that look the same have the same `scene`; None is unlike any other. One that `can_wait` is a recording's,
+    and must be embedded, so it may go in a batch. Pixels are converted only when they are asked for.
     """
 
     number: int
     seconds: float
-    picture: np.ndarray
-    view: View
+    decoded: Decoded
+    preprocessing: Preprocessing
+    crop: Box | None = None
+    scene: int | None = None
+    can_wait: bool = False
+
+    @property
+    def area(self) -> Box:
+        """Where `picture` lies in the frame, in pixels."""
+        return self.crop or Box(0, 0, *self.decoded.planes[0].shape[1::-1])
+
+    @cached_property
+    def picture(self) -> np.ndarray:
+        """The crop at its full resolution: `uint8` RGB (H, W, 3)."""
+        return cut(self.decoded.rgb(), self.crop)
+
+    @cached_property
+    def view(self) -> View:
+        """`picture` as the network takes it. The first halving of a large frame comes before its conversion to RGB."""
+        half_rgb, sides = self.decoded.half_rgb, self.decoded.planes[0].shape[:2]
+        if half_rgb and not self.crop and min(sides) >= HALVING_GAP * self.preprocessing.size:
+            return View(self.preprocessing.pixels(half_rgb()), self.area)
+        return View(self.preprocessing.pixels(self.picture), self.area)
 
 
 class Break(NamedTuple):
@@ -42,7 +69,7 @@ class Break(NamedTuple):
 
 
 class Feed:
-    """Reads for as long as its `with` block lasts. Cropping and resizing run here too, beside the network.
+    """Reads for as long as its `with` block lasts. It counts the frames that it `dropped`, and `damaged` ones.
 
     A live source is opened again after a break. With `paced`, a recording plays at its own speed, as if live.
     """
@@ -50,10 +77,11 @@ class Feed:
     def __init__(
         self, source: Source, preprocessing: Preprocessing, crop: Box | None = None, *, paced: bool = False
     ) -> None:
-        self.source, self.dropped = source, 0
+        self.source, self.dropped, self.damaged = source, 0, 0
         self.problem: str | None = None  # why no frames are coming
         self._preprocessing, self._crop, self._paced = preprocessing, crop, paced
-        self._cv2 = load_opencv()
+        self._changes, self._scene = ChangeDetector(preprocessing.size), 0
+        source.load_libraries()
         self._waiting: deque[Frame | Break] = deque()
         self._changed = threading.Condition()
         self._closed = False
@@ -112,18 +140,16 @@ class Feed:
         failures = 0
         while True:
             before, is_recording = self._read, False
-            if capture := self.source.open():
-                try:
-                    is_recording = self.source.is_recording(capture)
-                    self._play(capture, is_recording)
-                finally:
-                    capture.release()
+            if decoder := self.source.open():
+                is_recording = decoder.is_recording
+                with closing(decoder):
+                    self._play(decoder)
             if self._closed or (is_recording and self._read > before):
                 return
             if self._read > before:
                 failures = 0
                 self._complain(f"Lost {self.source.name}. Trying again until it is back.")
-                self._put(Break(self._read, time.monotonic() - self._start), replace=False)
+                self._put(Break(self._read + self.damaged, time.monotonic() - self._start), replace=False)
             elif not self._read:
                 if is_recording or self.source.kind != "stream":  # a network camera may start later than we do
                     raise self.source.failure()
@@ -138,46 +164,44 @@ class Feed:
             log.warning("%s", problem)
         self.problem = problem
 
-    def _play(self, capture: Any, is_recording: bool) -> None:
-        image, began = None, time.monotonic()
-        for played in itertools.count():
-            found, image = capture.read(image)
-            if self._closed or not found:
-                break
-            if not played and not is_recording:
+    def _play(self, decoder: Video | Capture) -> None:
+        began, has_played = time.monotonic(), False
+        is_live, replace = not decoder.is_recording, self._paced or not decoder.is_recording
+        for decoded in decoder:
+            if self._closed:
+                return
+            if not decoded:
+                if has_played or not is_live:  # a stream is joined between two key frames
+                    self._skip()
+                continue
+            if is_live and not has_played:
                 self.problem = None
                 log.info("Watching %s.", self.source.name)
-            seconds = time.monotonic() - self._start
-            if is_recording:
-                seconds = max(capture.get(self._cv2.CAP_PROP_POS_MSEC) / 1000, 0)
-                if self._paced:
-                    self._sleep(began + seconds - time.monotonic())
-            picture = shrink_frame(self._cut(image), max(self._preprocessing.size, LEAST_SIDE))
-            area = self._crop or Box(0, 0, image.shape[1], image.shape[0])
-            frame = Frame(self._read, seconds, picture, View(self._preprocessing.pixels(picture), area))
-            self._read += 1
-            self._put(frame, replace=self._paced or not is_recording)
-        promised = capture.get(self._cv2.CAP_PROP_FRAME_COUNT)  # often an estimate
-        if is_recording and not self._closed and 0 < played < 0.9 * promised - 2:
-            log.warning("%s ended after %d of about %d frames. Is it cut short?", self.source.name, played, promised)
+            if self._paced and not is_live:
+                self._sleep(began + decoded.seconds - time.monotonic())
+            seconds = time.monotonic() - self._start if is_live else decoded.seconds
+            is_new = self._changes.has_changed(self._cropped_planes(decoded))
+            self._scene += is_new
+            number, can_wait = self._read + self.damaged, is_new and not replace
+            frame = Frame(number, seconds, decoded, self._preprocessing, self._crop, self._scene, can_wait)
+            if can_wait:
+                _ = frame.view  # here, beside the network
+            self._read, has_played = self._read + 1, True
+            self._put(frame, replace=replace)
 
-    def _cut(self, image: np.ndarray) -> np.ndarray:
+    def _skip(self) -> None:
+        if not self.damaged:
+            log.warning("%s is damaged near frame %d. Damaged frames are skipped.", self.source.name, self._read)
+        self.damaged += 1
+
+    def _cropped_planes(self, decoded: Decoded) -> list[np.ndarray]:
         if not (crop := self._crop):
-            return image
-        height, width = image.shape[:2]
+            return decoded.planes
+        height, width = decoded.planes[0].shape[:2]
         if crop.right > width or crop.bottom > height:
             raise FbnError(f"The frames are {width}×{height}, which does not hold the crop {','.join(map(str, crop))}.")
-        left, top, right, bottom = crop.whole_pixels()
-        return image[top:bottom, left:right]
-
-
-def shrink_frame(bgr: np.ndarray, at_least: int) -> np.ndarray:
-    """A new RGB array, halved while its sides keep so many pixels, much as a JPEG is decoded at reduced scale.
-
-    OpenCV averages 2 × 2 blocks several times faster than it or Pillow shrinks smoothly by any other factor.
-    """
-    cv2 = load_opencv()
-    while min(bgr.shape[:2]) >= 2 * at_least:
-        height, width = bgr.shape[0] // 2, bgr.shape[1] // 2
-        bgr = cv2.resize(bgr[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
-    return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
+        edges = (crop.scaled(plane.shape[1] / width, plane.shape[0] / height) for plane in decoded.planes)
+        return [
+            plane[top:bottom, left:right]
+            for plane, (left, top, right, bottom) in zip(decoded.planes, map(Box.whole_pixels, edges), strict=True)
+        ]

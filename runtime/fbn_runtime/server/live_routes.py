@@ -26,13 +26,13 @@ def live_routes(lookout: Lookout) -> APIRouter:
             "state": "ended" if lookout.has_ended else "watching" if latest else "waiting",
             "problem": lookout.problem,
             "frames": lookout.watcher.frames,
-            "area": latest and latest[0].view.area,
+            "area": latest and latest[0].area,
             "seen": latest[1].as_json() if latest and latest[1] else None,
         }
 
     @router.get("/frame", **JPEG)
     def frame() -> Response:
-        """The newest frame that was labelled, cropped and shrunk as it was for the network."""
+        """The newest frame that was labelled, cropped as it was for the network."""
         if not (latest := lookout.watcher.latest):
             raise HTTPException(503, f"No frame is coming from {lookout.feed.source.name}.")
         return jpeg(latest[0].picture, PREVIEW, lasting=False)
