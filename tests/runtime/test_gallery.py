@@ -8,7 +8,9 @@ import pytest
 from PIL import Image
 
 from fbn_runtime import FbnError, Recognizer
+from fbn_runtime.data.names import NOT_THIS
 from fbn_runtime.gallery import Gallery, classes
+from fbn_runtime.gallery.photos import encode
 from tests.bundles import BASE, photo, photos, save_photos
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -153,3 +155,15 @@ def test_files_of_every_format_open_whole(version, gallery):
     assert [prediction.top[0].label for prediction in fbn.predict(QUERIES[:3])] == ["torsk", "eel", "pike"]
     assert fbn.gallery.undo() == "remove 'perch'"
     assert fbn.predict(QUERIES[3])[0].top[0].label == "perch"
+
+
+def test_examples_of_not_this_are_shots_of_no_class(tmp_path):
+    gallery, photo = Gallery(tmp_path / "gallery.db"), encode(Image.new("RGB", (8, 8)))
+    gallery.add([("cod", photo, None)], "enrol 'cod'")
+    before = gallery.revision()
+    gallery.add([(NOT_THIS, photo, None)], "not this")
+    assert [shot.id for shot in gallery.shots(NOT_THIS)] == [photo.id]
+    assert gallery.changed_since(before) == [NOT_THIS]
+    assert [info.name for info in gallery.classes()] == list(gallery.photos_by_class()) == ["cod"]
+    with pytest.raises(FbnError, match="cannot name a class"):
+        gallery.rename("cod", NOT_THIS)

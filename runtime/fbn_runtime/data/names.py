@@ -5,6 +5,9 @@ import unicodedata
 
 from fbn_runtime.errors import FbnError
 
+# A gallery keeps the examples that must get no label under this name. No class can have it: it has a control character.
+NOT_THIS = "\x15not this"
+
 
 def class_name(text: str) -> str:
     """The name as it is stored: composed Unicode (NFC), with no space around it."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from fbn_runtime.data.images import read_image
-from fbn_runtime.data.names import class_name, natural_order
+from fbn_runtime.data.names import NOT_THIS, class_name, natural_order
 from fbn_runtime.errors import FbnError, ImageError
 from fbn_runtime.gallery.database import Database
 from fbn_runtime.gallery.photos import Photo, box_of
@@ -62,7 +62,8 @@ class Gallery:
     def photos_by_class(self) -> dict[str, list[str]]:
         photos: dict[str, list[str]] = {}
         with self.database.transaction() as db:
-            for name, photo in db.execute("SELECT class, photo FROM shots WHERE removed IS NULL ORDER BY 1, 2"):
+            query = "SELECT class, photo FROM shots WHERE removed IS NULL AND class != ? ORDER BY 1, 2"
+            for name, photo in db.execute(query, [NOT_THIS]):
                 photos.setdefault(name, []).append(photo)
         return photos
 
@@ -72,7 +73,7 @@ class Gallery:
         return Revision(*last or ())
 
     def changed_since(self, earlier: Revision) -> list[str] | None:
-        """The classes that changed, or None if `earlier` is long ago, or of a file that has been replaced."""
+        """The classes that changed, `NOT_THIS` too. None if `earlier` is long ago, or of a file since replaced."""
         with self.database.transaction() as db:
             if not db.execute("SELECT 1 FROM revisions WHERE number = ? AND token = ?", earlier).fetchone():
                 return None
@@ -90,10 +91,10 @@ class Gallery:
         return bases
 
     def shots(self, name: str) -> list[ShotInfo]:
-        """In the order of their ids, which does not depend on the order of enrolment."""
+        """Of a class or of `NOT_THIS`, in the order of their ids, which does not depend on the order of enrolment."""
         with self.database.transaction() as db:
             query = "SELECT photo, source FROM shots WHERE class = ? AND removed IS NULL ORDER BY photo"
-            return [ShotInfo(*row) for row in db.execute(query, [class_name(name)])]
+            return [ShotInfo(*row) for row in db.execute(query, [name if name == NOT_THIS else class_name(name)])]
 
     def classes_with(self, photo: str) -> list[str]:
         with self.database.transaction() as db:
