@@ -58,13 +58,13 @@ def tune(
     old.network.to(ONE_PROCESS.device)
     session: Session
     if old.is_detector:
-        from fbn_training.detection import rows  # timm and torchvision take seconds to import
-        from fbn_training.detection import shots as boxes
+        from fbn_training.detection.rows import with_rows  # timm and torchvision take seconds to import
+        from fbn_training.detection.session import open_session as open_region_session
 
         if base_data:
             raise FbnError("A detector's base classes are carried through its shots, not refitted. Leave out --data.")
-        session, known = boxes.open_session(old, shots, seed, progress)
-        base, rate, importance = rows.with_rows(old.base, session, known), rate or DETECTOR_RATE, old.importance
+        session, known = open_region_session(old, shots, seed, progress)
+        base, rate, importance = with_rows(old.base, session, known), rate or DETECTOR_RATE, old.importance
         known |= {name: row for name, row in base.prototypes().items() if name not in old.base.names}
     else:
         recipe = replace(Recipe.from_mapping(old.run["recipe"]), seed=seed)
@@ -86,12 +86,9 @@ def tune(
     run = old.run | {"sessions": [*old.run.get("sessions", ()), record]}
     new = replace(old, base=base, run=run, importance=compressor.importance)
     new.save(out)
-    drift = max(
-        ((now - then).norm() / then.norm()).item() for now, then in zip(session.weights, originals, strict=True)
-    )
-    return Tuned(
-        count, len(classes), drift, None if accuracy_before is None else (accuracy_before, _base_accuracy(new))
-    )
+    changes = [(now - then).norm() / then.norm() for now, then in zip(session.weights, originals, strict=True)]
+    accuracies = None if accuracy_before is None else (accuracy_before, _base_accuracy(new))
+    return Tuned(count, len(classes), max(change.item() for change in changes), accuracies)
 
 
 def _check(source: Path, shots: Path, out: Path, rate: float | None) -> None:
@@ -108,9 +105,7 @@ def _importance(checkpoint: Checkpoint, session: Session, recipe: Recipe, fusion
     if checkpoint.importance:
         return checkpoint.importance
     if len(checkpoint.sample):
-        return base_importance(
-            checkpoint.embedder, checkpoint.base, checkpoint.sample, checkpoint.sample_labels, recipe
-        )
+        return base_importance(checkpoint, recipe)
     if fusion != "plain":
         log.warning("This checkpoint records no importance and holds no photo, so all weights count as important.")
     return [torch.ones_like(weight) for weight in session.weights]

@@ -10,19 +10,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from fbn_runtime.data.datasets import has_boxes
-from fbn_runtime.data.images import read_image
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery.photos import object_in
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.prototypes import Prototype
-from fbn_runtime.head.whitening import Whitening
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.classification.tail import BATCH, Tail
 from fbn_training.compressing.session import IMPORTANCE_TURNS, Outcome, Session, Task
 from fbn_training.compressing.shots import read_shots
 from fbn_training.data import augment
-from fbn_training.embedder import Embedder
 from fbn_training.models.activations import Activations
 from fbn_training.recipe import Recipe
 
@@ -36,11 +33,6 @@ FAR_VIEW = augment.Augmentation(crop=0.5, rotation=180, mirror=True, colour=0.4)
 
 class PhotoTask(Task):
     """To tell photos from one another, and from the known classes."""
-
-    def __init__(
-        self, whitening: Whitening, known: Mapping[str, Prototype], names: Sequence[str], device: torch.device
-    ) -> None:
-        super().__init__(whitening, known, names, [*known, *names], device)
 
     def __call__(self, embeddings: Tensor) -> Outcome:
         """For two views (N, 2, D) of each photo. The prototype of its own class leaves a photo out.
@@ -98,18 +90,13 @@ def open_session(checkpoint: Checkpoint, path: Path, recipe: Recipe) -> tuple[Ph
     """On class folders or a gallery. With it come the base classes, as the device names them."""
     if has_boxes(path):
         raise FbnError(f"{path} holds boxes, and this network names whole photos. Enrol them, and give the gallery.")
-    classes, known = read_shots(path, checkpoint.base, MOST_SHOTS, MOST_SHOTS // LEAST_A_CLASS)
-    images, names = [], []
-    for name, photos in classes.items():
-        sources = [photo if isinstance(photo, Path) else object_in(read_image(photo)) for photo in photos]
-        for _, image in checkpoint.embedder.preprocessing.read_each(sources):
-            images.append(image)
-            names.append(name)
-    if not names:
-        raise FbnError(f"{path} holds no usable shot. Nothing was written.")
+    shots, known = read_shots(path, checkpoint.base, MOST_SHOTS, MOST_SHOTS // LEAST_A_CLASS)
+    names = [name for name, _ in shots]
     if len({*names, *known}) < 2:
         raise FbnError(f"{path} has one class and no base class, so there is nothing to tell it from. Enrol another.")
-    return PhotoSession(Tail(checkpoint.embedder), np.array(images), names, recipe), known
+    photos = (photo if isinstance(photo, Path) else object_in(photo) for _, photo in shots)
+    pixels = np.stack([checkpoint.embedder.preprocessing.pixels(photo) for photo in photos])
+    return PhotoSession(Tail(checkpoint.embedder), pixels, names, recipe), known
 
 
 def base_session(
@@ -120,8 +107,8 @@ def base_session(
     return PhotoSession(tail, pixels[rows], [base.names[label] for label in labels[rows]], recipe, IMPORTANCE_TURNS)
 
 
-def base_importance(
-    embedder: Embedder, base: BaseStatistics, pixels: np.ndarray, labels: np.ndarray, recipe: Recipe
-) -> list[Tensor]:
-    session = base_session(Tail(embedder), base, pixels, labels, recipe)
+def base_importance(checkpoint: Checkpoint, recipe: Recipe) -> list[Tensor]:
+    """On the checkpoint's sample."""
+    base = checkpoint.base
+    session = base_session(Tail(checkpoint.embedder), base, checkpoint.sample, checkpoint.sample_labels, recipe)
     return session.importance(session.task(base.calibration, base.prototypes()))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,8 @@ def train_classifier(data: Path | Mapping[str, Sequence[Path]], recipe: Recipe, 
         embedder = trainer.finish()
         base = photos.fit_base(embedder.embed, preprocessing, recipe, progress)
         sample = photos.sample(int(np.clip(SAMPLE_BYTES // (3 * recipe.size**2), *SAMPLE_COUNTS)))
-        importance = base_importance(embedder, base, sample.pixels[:], sample.labels, recipe)
-        return Checkpoint(trainer.architecture, embedder, base, record, importance, sample.pixels[:], sample.labels)
+        checkpoint = Checkpoint(trainer.architecture, embedder, base, record, (), sample.pixels[:], sample.labels)
+        return replace(checkpoint, importance=base_importance(checkpoint, recipe))
 
     summary = f"on {len(trained)} photos of {len(photos.names)} classes ({len(held_out)} more held out)"
     if not (checkpoint := run.fit(photos, summary, start, finish)):

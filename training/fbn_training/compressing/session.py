@@ -34,20 +34,17 @@ class Task:
     """A session's classes, in the space where the device's head compares them. `names` has the class of each shot.
 
     The `known` prototypes are fixed, but a shot of a known class adds to its prototype, as on the device.
-    Classes are numbered as they first come in `order`.
+    The known classes are numbered first, unless `shots_first`.
     """
 
+    shots_first = False
+
     def __init__(
-        self,
-        whitening: Whitening,
-        known: Mapping[str, Prototype],
-        names: Sequence[str],
-        order: Sequence[str],
-        device: torch.device,
+        self, whitening: Whitening, known: Mapping[str, Prototype], names: Sequence[str], device: torch.device
     ) -> None:
-        self.classes, self._power = list(dict.fromkeys(order)), whitening.power
+        self.classes = list(dict.fromkeys([*names, *known] if self.shots_first else [*known, *names]))
         self.labels = torch.tensor([self.classes.index(name) for name in names], device=device)
-        self._centre = torch.tensor(whitening.centre, device=device)
+        self._power, self._centre = whitening.power, torch.tensor(whitening.centre, device=device)
         self._matrix = torch.tensor(whitening.matrix, device=device)
         self._sums = torch.zeros(len(self.classes), len(self._centre), device=device)
         for name, prototype in known.items():

@@ -1,6 +1,8 @@
 """A detector's tuning session: the two layers that embed a region, on the shots' boxes."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +12,10 @@ from torch.nn import functional
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.boxes import WHOLE, box_iou
 from fbn_runtime.data.crops import Boxed
-from fbn_runtime.data.scenes import Scene
+from fbn_runtime.data.datasets import has_boxes, read_scenes
+from fbn_runtime.data.images import read_image
+from fbn_runtime.data.scenes import Label, Scene
+from fbn_runtime.data.yolo import boxes_for
 from fbn_runtime.finders.detector import sheet
 from fbn_runtime.gallery.photos import box_of, cut_out
 from fbn_runtime.head.base import BaseStatistics
@@ -18,16 +23,27 @@ from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.fitting import spread
 from fbn_runtime.head.open_set import OBJECTNESS_WEIGHT
 from fbn_runtime.head.prototypes import Prototype
+from fbn_training.checkpoint import Checkpoint
 from fbn_training.compressing.session import STEPS, Outcome, Session, Task
-from fbn_training.data.scenes import scenes_by_class
+from fbn_training.compressing.shots import Photo, balanced, read_shots
+from fbn_training.data.scenes import LabelledScenes, scenes_by_class
 from fbn_training.detection.fitting import BACKGROUND, boxes_of, in_crowd
 from fbn_training.models.activations import Activations
 from fbn_training.models.detector import Detector
 
+MOST_SCENES = 100  # all their regions are held in memory
 FOREGROUND = 0.5  # the IoU from which a region is its object
 OTHERS_A_VIEW, A_STEP = 64, 384  # regions that are none of the session's objects
 GIVEN_OBJECTNESS = 0.7  # of a labelled box: about that of a good proposal
 BASE_SCENES = 8  # on which the base session's importance is found
+
+
+class Shot(NamedTuple):
+    """As a `Scene`, but of a photo that need not be a file."""
+
+    path: Photo
+    labels: tuple[Label, ...]
+    crowds: tuple[Label, ...] = ()
 
 
 class RegionSession(Session["RegionTask"]):
@@ -38,7 +54,7 @@ class RegionSession(Session["RegionTask"]):
     """
 
     def __init__(
-        self, detector: Detector, scenes: Sequence[Scene], seed: int = 0, progress: Progress = quietly
+        self, detector: Detector, scenes: Sequence[Scene | Shot], seed: int = 0, progress: Progress = quietly
     ) -> None:
         self.detector, self.weights = detector, detector.tuned_weights
         self.names = [label.name for scene in scenes for label in scene.labels]
@@ -100,10 +116,12 @@ class RegionSession(Session["RegionTask"]):
 class RegionTask(Task):
     """To tell the shots' objects from the known classes, and from all other regions."""
 
+    shots_first = True
+
     def __init__(
         self, calibration: Calibration, known: Mapping[str, Prototype], names: Sequence[str], device: torch.device
     ) -> None:
-        super().__init__(calibration.whitening, known, names, [*names, *known], device)
+        super().__init__(calibration.whitening, known, names, device)
         self._taught = len(set(names))
         self._even, self._temperature = calibration.threshold(1, 0.5), calibration.temperature(1)
 
@@ -124,6 +142,28 @@ class RegionTask(Task):
             is_object, log_probs.gather(1, labels[:, None])[:, 0], log_probs[:, self._taught :].logsumexp(1)
         )
         return Outcome(-right, (log_probs.argmax(1) != labels)[is_object].float().mean().item())
+
+
+def open_session(
+    checkpoint: Checkpoint, path: Path, seed: int, progress: Progress
+) -> tuple[RegionSession, dict[str, Prototype]]:
+    """On boxes, class folders or a gallery. With it come the base classes, as the device names them."""
+    detector = checkpoint.detector
+    if has_boxes(path):
+        data = LabelledScenes.read(read_scenes(path))
+        chosen = balanced(scenes_by_class(data.names, data.scenes), MOST_SCENES)
+        scenes = list(dict.fromkeys(scene for group in chosen.values() for scene in group))
+        return RegionSession(detector, scenes, seed, progress), checkpoint.base.prototypes()
+    shots, known = read_shots(path, checkpoint.base, MOST_SCENES)
+    return RegionSession(detector, [_boxed(*shot, detector) for shot in shots], seed, progress), known
+
+
+def _boxed(name: str, photo: Photo, detector: Detector) -> Shot:
+    """With the boxes that the shot was given, or else its main object's."""
+    if not (boxes := boxes_for(photo) if isinstance(photo, Path) else []):
+        copy = read_image(photo, detector.architecture.size)
+        boxes = [box_of(copy) or detector.look(detector.preprocessing.pixels(copy), None).main_box()]
+    return Shot(photo, tuple(Label(name, box) for box in boxes))
 
 
 def base_importance(detector: Detector, base: BaseStatistics, scenes: Sequence[Scene]) -> list[Tensor]:

@@ -1,7 +1,6 @@
 """torchvision's Faster R-CNN, cut in two at its feature maps, with an embedding in place of its classifier."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import FeaturePyramidNetwork, box_iou
 
+from fbn_runtime.data.images import ImageSource
 from fbn_runtime.finders.detector import OBJECT_SIDES
 from fbn_runtime.head.regions import PROPOSALS, Regions
 from fbn_runtime.preprocessing import Preprocessing
@@ -180,9 +180,9 @@ class Detector(nn.Module):
         vectors = self.embed(self.describe(features, proposals))
         return Regions(proposals.cpu().numpy(), objectness.cpu().numpy(), vectors.cpu().numpy())
 
-    def read(self, path: Path) -> Tensor:
+    def read(self, photo: ImageSource) -> Tensor:
         """(1, size, size, 3)."""
-        return self.tensor(self.preprocessing.pixels(path))[None]
+        return self.tensor(self.preprocessing.pixels(photo))[None]
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self.anchors.device)
