@@ -33,6 +33,7 @@ class PrototypeLoss(nn.Module):
         """
         if pasted is None:
             return self._mean(features, labels, 1)
+        # Two passes over the same negatives. One would round the gradient otherwise, and so change a seed's network.
         return self._mean(features, labels, 1 - pasted) + self._mean(features, labels.roll(1), pasted)
 
     def _mean(self, features: Tensor, labels: Tensor, weights: Tensor | float) -> Tensor:
