@@ -16,14 +16,14 @@ from typing import NamedTuple
 from fbn_plugins.files import atomic_write
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.images import read_image
-from fbn_runtime.data.names import class_name, natural_order
+from fbn_runtime.data.names import NOT_THIS, class_or_not_this, natural_order, quoted
 from fbn_runtime.errors import FbnError, check_version
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.gallery.photos import Photo
 from fbn_runtime.gallery.shots import Shot
 from fbn_runtime.recognizer import Recognizer
 
-FORMAT = 1
+FORMAT = 2  # adds `unknown`. A pack that has none is still of format 1, so that every release reads it
 MANIFEST = "pack.json"
 MAX_MANIFEST_BYTES = 64 * 2**20
 MAX_PHOTO_BYTES = 2**20  # more than the largest stored copy, even uncompressed
@@ -38,11 +38,11 @@ class Imported(NamedTuple):
 
 
 def write_pack(gallery: Gallery, path: str | os.PathLike[str], names: Iterable[str] = ()) -> dict[str, int]:
-    """Pack the named classes, or all that have shots, and return the number of shots of each."""
+    """Pack the named classes, or all that have shots, and return the number of shots of each. `NOT_THIS` is one."""
     path = Path(path)
     if path.exists() and not _is_pack(path):
         raise FbnError(f"{path} exists and is no pack, so it was left as it is. Choose another name.")
-    classes = gallery.photos_by_class()
+    classes = _photos(gallery)
     if chosen := [gallery.existing(name) for name in names]:
         if bare := [name for name in chosen if name not in classes]:
             raise FbnError(f"{bare[0]!r} has no enrolled shots to pack; a base class travels in the model.")
@@ -51,8 +51,7 @@ def write_pack(gallery: Gallery, path: str | os.PathLike[str], names: Iterable[s
         raise FbnError(f"There are no enrolled shots to pack in {gallery.path}.")
     _note_renamed(gallery, classes)
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:  # fixed dates: equal packs are equal
-        manifest = json.dumps({"format": FORMAT, "classes": classes}, indent=2, ensure_ascii=False)
-        archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
+        archive.writestr(zipfile.ZipInfo(MANIFEST), _manifest(classes))
         for photo in sorted({photo for photos in classes.values() for photo in photos}):
             if (png := gallery.photo(photo)) is None:  # one long transaction would hold up every other process
                 raise FbnError(f"An enrolment in {gallery.path} was undone meanwhile. Pack it again.")
@@ -75,7 +74,7 @@ def import_packs(
             for name, photos in pack.classes.items():
                 offered.setdefault(name, {}).update(dict.fromkeys(photos, pack))
 
-        known = {(name, photo) for name, photos in gallery.photos_by_class().items() for photo in photos}
+        known = {(name, photo) for name, photos in _photos(gallery).items() for photo in photos}
         new = {
             name: {photo: pack for photo, pack in offered[name].items() if (name, photo) not in known}
             for name in sorted(offered, key=natural_order)
@@ -103,9 +102,11 @@ class _Pack:
             manifest = json.loads(self._member(MANIFEST, MAX_MANIFEST_BYTES))
             check_version(path, "pack", manifest["format"], FORMAT)
             self.classes: dict[str, list[str]] = manifest["classes"]
+            if "unknown" in manifest:
+                self.classes[NOT_THIS] = manifest["unknown"]
             for name, photos in self.classes.items():
                 if not _is_name(name) or not isinstance(photos, list) or not photos:
-                    raise ValueError(f"the class {name!r} is malformed")
+                    raise ValueError(f"the class {quoted(name)} is malformed")
 
     def photo(self, photo: str) -> Photo:
         with self._reading():
@@ -137,9 +138,23 @@ class _Pack:
             ) from error
 
 
+def _photos(gallery: Gallery) -> dict[str, list[str]]:
+    """Of each class, and of `NOT_THIS`."""
+    with gallery.database.transaction():
+        unknown = [shot.id for shot in gallery.shots(NOT_THIS)]
+        return gallery.photos_by_class() | ({NOT_THIS: unknown} if unknown else {})
+
+
+def _manifest(photos: dict[str, list[str]]) -> str:
+    manifest = {"format": 1, "classes": {name: ids for name, ids in photos.items() if name != NOT_THIS}}
+    if NOT_THIS in photos:
+        manifest |= {"format": FORMAT, "unknown": photos[NOT_THIS]}
+    return json.dumps(manifest, indent=2, ensure_ascii=False)
+
+
 def _is_name(text: str) -> bool:
     try:
-        return class_name(text) == text
+        return class_or_not_this(text) == text
     except FbnError:
         return False
 

@@ -17,7 +17,7 @@ from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.crops import Boxed
 from fbn_runtime.data.images import ImageSource, path_of
 from fbn_runtime.data.inputs import Images, Query, each_image, each_query
-from fbn_runtime.data.names import class_name
+from fbn_runtime.data.names import NOT_THIS, class_or_not_this, quoted
 from fbn_runtime.errors import FbnError, ImageError
 from fbn_runtime.finders import open_finder
 from fbn_runtime.finders.given import BoxedViews, GivenBoxes
@@ -147,14 +147,17 @@ class Recognizer:
         return self._head.revision
 
     def enroll(self, name: str, images: Images, *, dry_run: bool = False) -> Enrolment:
-        """Add shots to a class, making it if it is new. With no usable image, raises and changes nothing."""
+        """Add shots to a class, making it if it is new. Shots of `NOT_THIS` show what must get no label.
+
+        With no usable image, raises and changes nothing.
+        """
         return self.enroll_classes({name: images}, dry_run=dry_run)[0]
 
     def enroll_classes(self, classes: Mapping[str, Images], *, dry_run: bool = False) -> list[Enrolment]:
         """`enroll` for several classes, as one change."""
         sources: dict[str, list[ImageSource | Boxed]] = {}
         for name, images in classes.items():
-            sources.setdefault(class_name(name), []).extend(each_image(images))
+            sources.setdefault(class_or_not_this(name), []).extend(each_image(images))
         shots, reports = self.intake.take(sources, self.crop)
         if not any(report.taken or report.duplicates for report in reports):
             raise FbnError(f"There is no usable image ({why_nothing(reports)}). Nothing was changed.")
@@ -162,9 +165,10 @@ class Recognizer:
         by_class = itertools.groupby(shots, lambda shot: shot.name)
         vectors = {name: np.stack([shot.vectors for shot in taken]) for name, taken in by_class}
         with self._lock:
-            review(reports, vectors, self._head.current(save=False))
+            named = [report for report in reports if report.name != NOT_THIS]  # strangers need not agree
+            review(named, {name: vectors[name] for name in vectors if name != NOT_THIS}, self._head.current(save=False))
             if shots and not dry_run:
-                what = repr(shots[0].name) if len(vectors) == 1 else f"{len(vectors)} classes"
+                what = quoted(shots[0].name) if len(vectors) == 1 else f"{len(vectors)} classes"
                 self.intake.store(shots, f"enrol {what}")
                 if not self._head.current().calibration.can_reject:
                     logging.getLogger("fbn").warning(

@@ -43,6 +43,24 @@ def test_enrol_list_predict_rename_remove_undo(edge):
     assert Path("model.fbn").read_bytes() == bundle
 
 
+def test_shots_of_not_this_are_listed_removed_and_undone(edge):
+    def listed():
+        return [Path(shot["source"]).name for shot in json.loads(edge("list", "--unknown", "--json").stdout)]
+
+    assert not listed() and "enroll --unknown" in edge("remove", "--unknown", code=1).stderr
+    classes = edge("list", "--json").stdout
+    save_photos(Path("others/weed"), "weed", 2)
+    save_photos(Path("others/boot"), "boot", 1, first=2)
+    (report,) = lines(edge("enroll", "--unknown", "--images", "others", "--json"))
+    assert (report["name"], report["shots"], report["outliers"]) == (None, 3, [])
+    assert edge("list", "--json").stdout == classes and '"Not this" has 3 shots' in edge("list").stdout
+    assert 'also a shot of "Not this"' in edge("enroll", "--class", "boot", "--images", "others/boot").stdout
+    edge("remove", "--unknown", "--shot", "1.png")
+    assert sorted(listed()) == ["0.png", "2.png"]
+    edge("remove", "--unknown")
+    assert not listed() and 'remove "Not this"' in edge("undo").stdout and len(listed()) == 2
+
+
 def test_without_a_class_each_sub_folder_is_one(edge):
     for kind in ("pike", "perch"):
         save_photos(Path("shots", kind), kind, 2)
@@ -127,7 +145,15 @@ def test_bad_input_gets_one_line_and_writes_nothing(edge, arguments, message):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["enroll"], ["predict"], ["predict", ".", "--crop", "1,2,3"], ["predict", ".", "--json", "--csv"]]
+    "arguments",
+    [
+        ["enroll"],
+        ["enroll", "--unknown", "--class", "a", "."],
+        ["remove"],
+        ["predict"],
+        ["predict", ".", "--crop", "1,2,3"],
+        ["predict", ".", "--json", "--csv"],
+    ],
 )
 def test_wrong_usage_exits_2(edge, arguments):
     assert "Usage" in edge(*arguments, code=2).stderr

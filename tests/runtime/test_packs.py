@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fbn_runtime import FbnError, Recognizer
+from fbn_runtime import NOT_THIS, FbnError, Recognizer
+from fbn_runtime.gallery import Gallery
 from fbn_runtime.packs import import_packs, write_pack
 from tests.bundles import make_bundle, photos, save_photos
 
@@ -74,6 +75,21 @@ def test_a_pack_from_one_device_teaches_another(edge):
     assert Path("a.pack").read_bytes() == first
 
 
+def test_shots_of_not_this_travel_in_a_pack_that_an_older_release_refuses(edge):
+    edge("enroll", "--class", "pike", "--images", save_photos(Path("pike"), "pike", 2))
+    edge("enroll", "--unknown", "--images", save_photos(Path("weed"), "weed", 3))
+    for options, version, carried in [
+        ([], 2, {None: 3, "pike": 2}),
+        (["--unknown"], 2, {None: 3}),
+        (["--class", "pike"], 1, {"pike": 2}),
+    ]:
+        edge("pack", "--out", "a.pack", *options)
+        assert json.loads(zipfile.Path("a.pack", "pack.json").read_text())["format"] == version
+        rows = map(json.loads, edge("import", "a.pack", "--json", "--gallery", "other.db").stdout.splitlines())
+        assert {row["name"]: row["added"] + row["duplicates"] for row in rows} == carried
+    assert len(Gallery("other.db").shots(NOT_THIS)) == 3
+
+
 def test_no_cut_or_flipped_byte_gets_in(fbn, packs, gallery, tmp_path):
     fbn.enroll("tench", photos("tench", 2))
     whole, before, damaged = packs[2].read_bytes(), gallery.read_bytes(), tmp_path / "damaged.pack"
@@ -91,7 +107,7 @@ def test_no_cut_or_flipped_byte_gets_in(fbn, packs, gallery, tmp_path):
 @pytest.mark.parametrize(
     ("manifest", "photo", "message"),
     [
-        ({"format": 2}, None, "Upgrade fbn"),
+        ({"format": 3}, None, "Upgrade fbn"),
         ({"classes": {"a\nb": ["0"]}}, None, "malformed"),
         ({"classes": {"a": "0"}}, None, "malformed"),
         ({"classes": {"a": ["../../0"]}}, None, "has no photos/"),

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from fbn_benchmarks.field.camera import LoopbackCamera
+from fbn_runtime import NOT_THIS
 from fbn_runtime.live.frames import Feed
 from fbn_runtime.live.lookout import Lookout
 from fbn_runtime.live.sightings import Sightings
@@ -114,6 +115,30 @@ def test_on_a_desktop_drop_photos_name_unknowns_and_follow_the_camera(browser, f
             camera.stop()
             expect(page.locator("#live-problem")).to_contain_text("Lost rtsp://")
             expect(page.locator("#live-frame")).to_be_hidden()
+
+
+def test_not_this_is_said_of_photos_the_live_frame_and_sightings(browser, fbn, tmp_path):
+    sightings = Sightings(tmp_path / "unknown", fbn)
+    keep_each(sightings, fbn, photos("perch", 4))
+    with LoopbackCamera(scene("pike"), fps=15) as camera:
+        lookout = Lookout(
+            Watcher(fbn), partial(Feed, Source.parse(camera.url), fbn.bundle.preprocessing), lambda event: None
+        )
+        with serving(fbn, sightings, lookout) as listener, visit(browser, listener.links()[0]) as page:
+            page.set_input_files("#try input[capture]", files(pngs("weed", 1)))
+            page.set_input_files("#teach input[multiple]", files(pngs("boot", 2)))
+            expect(page.locator("#live-frame")).to_be_visible()
+            for section, shots in (("#unknowns", 4), ("#try", 5), ("#teach", 7), ("#live", 8)):
+                press(page.locator(section), "Not this")
+                expect(page.locator(".not-this")).to_contain_text(f"{shots} shots")
+            expect(page.locator(".group")).to_have_count(0)
+            page.locator(".not-this").click()
+            press(page, "Photo 2")
+            press(page, "Remove 1 shot")
+            page.locator(".not-this", has_text="7 shots").click()
+            press(page, "Remove all")
+            expect(page.locator(".not-this")).to_have_count(0)
+    assert not fbn.gallery.shots(NOT_THIS)
 
 
 def test_the_token_is_typed_or_comes_with_the_link(browser, fbn):

@@ -53,6 +53,16 @@ def test_the_api_does_what_the_commands_do(api, fbn):
     assert api.post("/api/undo").json() == {"undone": "remove 'pike'"}
 
 
+def test_not_this_is_asked_for_by_a_field_of_its_own(api):
+    assert api.upload("/api/enroll", pngs("weed", 3), unknown="true").json()["name"] is None
+    shared = api.upload("/api/enroll", pngs("weed", 1), name="weed").json()["shared"]
+    assert shared == [{"source": "image 1", "other": None}]
+    first, *rest = api.get("/api/not-this").json()["photos"]
+    assert api.post("/api/remove").status == api.post("/api/remove", name="weed", unknown=True).status == 422
+    api.post("/api/remove", unknown=True, shots=[first])
+    assert api.get("/api/not-this").json()["photos"] == rest and len(rest) == 2
+
+
 def test_boxes_and_keep_are_used(api, fbn):
     pair = encoded(Image.fromarray(np.hstack([photo("cod", 1), photo("pike", 0)])), "PNG")
     left, right = "0,0,40,32", "40,0,80,32"

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import click
 
+from fbn_runtime.cli.manage import chosen
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, parse_region
 from fbn_runtime.console import count, echo
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.crops import Boxed
 from fbn_runtime.data.datasets import has_boxes, read_scenes
 from fbn_runtime.data.folders import class_folders, require_images
-from fbn_runtime.data.names import class_name
+from fbn_runtime.data.names import NOT_THIS, class_name, shown
 from fbn_runtime.data.yolo import boxes_for
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery.enrolment import Enrolment
@@ -20,6 +21,7 @@ from fbn_runtime.gallery.enrolment import Enrolment
 
 @device_command("enroll")
 @click.option("--class", "name", metavar="NAME", help="The class. Without it, each sub-folder is a class.")
+@click.option("--unknown", is_flag=True, help='"Not this": the photos show what must get no label.')
 @click.option("--images", multiple=True, type=PATH, metavar="PATH...", help="Photos, folders, or COCO or YOLO boxes.")
 @click.argument("more", nargs=-1, type=PATH, metavar="")  # an option cannot take a list
 @click.option("--box", metavar="LEFT,TOP,RIGHT,BOTTOM", callback=parse_region, help="Where the object is, in pixels.")
@@ -29,6 +31,7 @@ from fbn_runtime.gallery.enrolment import Enrolment
 def enroll(
     device: Device,
     name: str | None,
+    unknown: bool,
     images: tuple[Path, ...],
     more: tuple[Path, ...],
     box: Box | None,
@@ -40,7 +43,7 @@ def enroll(
     paths = [*images, *more]
     if not paths:
         raise click.UsageError("Missing option '--images'.")
-    classes = _classes(paths, name, box)
+    classes = _classes(paths, chosen(name, unknown), box)
     reports = device.open_recognizer(crop=crop).enroll_classes(classes, dry_run=dry_run)
     for report in reports:
         echo(json.dumps(report.as_json()) if as_json else "\n".join(_describe(report)))
@@ -52,7 +55,7 @@ def _classes(paths: list[Path], name: str | None, box: Box | None) -> dict[str, 
     classes: dict[str, list[Path | Boxed]] = {}
     plain = [path for path in paths if not has_boxes(path)]
     if box and (name is None or plain != paths):
-        raise click.UsageError("--box goes with --class, and with photos that have no boxes of their own.")
+        raise click.UsageError("--box goes with --class or --unknown, and with photos that have no boxes of their own.")
     for path in paths:
         if path not in plain:
             for label, shot in _given_boxes(path, name):
@@ -91,19 +94,21 @@ def _given_boxes(path: Path, name: str | None) -> list[tuple[str, Boxed]]:
         raise FbnError(f"{path} has label files, but no box. Nothing was changed.")
     if name is None:
         return shots
+    if name == NOT_THIS:
+        return [(name, shot) for _, shot in shots]
     if len(labels) > 1 and class_name(name) not in labels:
         raise FbnError(f"{path} has no box of {name!r}; its classes are {', '.join(labels)}. Nothing was changed.")
     return [(name, shot) for label, shot in shots if len(labels) == 1 or label == class_name(name)]
 
 
 def _describe(report: Enrolment) -> Iterator[str]:
-    yield f"{report.name}: {count(len(report.taken), 'shot')} taken, {report.shots} in all."
+    yield f"{shown(report.name)}: {count(len(report.taken), 'shot')} taken, {report.shots} in all."
     for source in report.duplicates:
         yield f"  Duplicate: {source} is in this class already."
     for source, reason in report.skipped:
         yield f"  Skipped: {source} {reason}."
     for source, other in report.shared:
-        yield f"  Check: {source} is also a shot of {other}."
+        yield f"  Check: {source} is also a shot of {shown(other)}."
     for source in report.outliers:
         yield f"  Check: {source} disagrees with the other shots. `fbn-edge remove --shot` takes it out."
     if report.nearest:

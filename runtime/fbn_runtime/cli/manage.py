@@ -7,25 +7,36 @@ import click
 
 from fbn_runtime.cli.options import Device, device_command, json_option
 from fbn_runtime.console import count, echo
+from fbn_runtime.data.names import NOT_THIS, shown
 
 UNDO = "`fbn-edge undo` takes this back."
 
 
+def chosen(name: str | None, unknown: bool) -> str | None:
+    """The class, or `NOT_THIS` for --unknown."""
+    if unknown and name is not None:
+        raise click.UsageError("Give a class or --unknown, not both.")
+    return NOT_THIS if unknown else name
+
+
 @device_command("list")
 @click.argument("name", required=False)
+@click.option("--unknown", is_flag=True, help='Show the shots of "Not this".')
 @json_option
-def list_classes(device: Device, name: str | None, as_json: bool) -> None:
+def list_classes(device: Device, name: str | None, unknown: bool, as_json: bool) -> None:
     """Show the classes; or with NAME, the shots of one."""
-    gallery = device.open_gallery()
+    name, gallery = chosen(name, unknown), device.open_gallery()
     if name is None:
         classes = gallery.classes()
         records = [asdict(info) for info in classes]
         lines = [f"{info.shots:5}  {'yes' if info.base else '':4}  {info.name}" for info in classes]
         lines = ["shots  base  class", *lines] if lines else ["There are no classes yet. Enrol one."]
+        if strangers := gallery.shots(NOT_THIS):
+            lines.append(f"{shown(NOT_THIS)} has {count(len(strangers), 'shot')}: `fbn-edge list --unknown`.")
     else:
-        shots = gallery.shots(gallery.existing(name))
+        shots = gallery.shots(name if unknown else gallery.existing(name))
         records = [asdict(shot) for shot in shots]
-        lines = [f"{shot.id}  {shot.source or ''}" for shot in shots] or [f"{name} has no enrolled shots."]
+        lines = [f"{shot.id}  {shot.source or ''}" for shot in shots] or [f"{shown(name)} has no enrolled shots."]
     echo(json.dumps(records) if as_json else "\n".join(lines))
 
 
@@ -40,18 +51,21 @@ def rename(device: Device, old: str, new: str, merge: bool) -> None:
 
 
 @device_command("remove")
-@click.argument("name")
+@click.argument("name", required=False)
+@click.option("--unknown", is_flag=True, help='Remove the shots of "Not this", in place of a class.')
 @click.option(
     "--shot", "shots", multiple=True, metavar="SHOT", help="Remove only this shot: its id, path or file name."
 )
-def remove(device: Device, name: str, shots: tuple[str, ...]) -> None:
+def remove(device: Device, name: str | None, unknown: bool, shots: tuple[str, ...]) -> None:
     """Remove a class, base or enrolled, or some of its shots."""
+    if (name := chosen(name, unknown)) is None:
+        raise click.UsageError("Missing argument 'NAME'.")
     gallery = device.open_gallery()
     if shots:
-        echo(f"Removed {count(gallery.remove_shots(name, shots), 'shot')} of {name}. {UNDO}")
+        echo(f"Removed {count(gallery.remove_shots(name, shots), 'shot')} of {shown(name)}. {UNDO}")
     else:
         gallery.remove(name)
-        echo(f"Removed {name}. {UNDO}")
+        echo(f"Removed {shown(name)}. {UNDO}")
 
 
 @device_command("undo")

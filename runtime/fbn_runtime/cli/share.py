@@ -8,16 +8,21 @@ import click
 from fbn_runtime.cli.manage import UNDO
 from fbn_runtime.cli.options import PATH, Device, device_command, json_option
 from fbn_runtime.console import count, echo, progress_bar
+from fbn_runtime.data.names import NOT_THIS, as_label, shown
 from fbn_runtime.packs import import_packs, write_pack
 
 
 @device_command("pack")
 @click.option("--class", "names", multiple=True, metavar="NAME", help="Pack only this class. May be repeated.")
+@click.option("--unknown", is_flag=True, help='Pack only the shots of "Not this", and of any --class.')
 @click.option("--out", type=PATH, required=True, metavar="FILE", help="The pack to write, such as reef.pack.")
-def pack(device: Device, names: tuple[str, ...], out: Path) -> None:
+def pack(device: Device, names: tuple[str, ...], unknown: bool, out: Path) -> None:
     """Write enrolled classes and their shots to a file, for other devices to import."""
-    shots = write_pack(device.open_gallery(), out, names)
-    echo(f"Packed {count(sum(shots.values()), 'shot')} of {count(len(shots), 'class')} into {out}.")
+    shots = write_pack(device.open_gallery(), out, (*names, NOT_THIS) if unknown else names)
+    strangers = shots.pop(NOT_THIS, 0)
+    parts = [f"{count(sum(shots.values()), 'shot')} of {count(len(shots), 'class')}"] if shots else []
+    parts += [f"{count(strangers, 'shot')} of {shown(NOT_THIS)}"] if strangers else []
+    echo(f"Packed {' and '.join(parts)} into {out}.")
 
 
 @device_command("import")
@@ -28,6 +33,6 @@ def import_(device: Device, files: tuple[Path, ...], as_json: bool) -> None:
     classes = import_packs(device.open_recognizer(), files, progress_bar)
     for imported in classes:
         known = f", {imported.duplicates} here already" if imported.duplicates else ""
-        line = f"{imported.name}: {count(imported.added, 'shot')} added{known}."
-        echo(json.dumps(imported._asdict()) if as_json else line)
+        line = f"{shown(imported.name)}: {count(imported.added, 'shot')} added{known}."
+        echo(json.dumps(imported._asdict() | {"name": as_label(imported.name)}) if as_json else line)
     echo(UNDO if any(imported.added for imported in classes) else "Nothing was changed.", err=as_json)

@@ -19,6 +19,25 @@ def class_name(text: str) -> str:
     return name
 
 
+def class_or_not_this(text: str) -> str:
+    return text if text == NOT_THIS else class_name(text)
+
+
+def as_label(name: str) -> str | None:
+    """For JSON, where null stands for no class."""
+    return None if name == NOT_THIS else name
+
+
+def shown(name: str) -> str:
+    """For people."""
+    return '"Not this"' if name == NOT_THIS else name
+
+
+def quoted(name: str) -> str:
+    """For the middle of a message."""
+    return shown(name) if name == NOT_THIS else repr(name)
+
+
 def natural_order(name: str) -> str:
     """A sort key that gives 1, 2, 10, apple, Zebra on every system and in every locale."""
     folded = unicodedata.normalize("NFC", name).casefold()

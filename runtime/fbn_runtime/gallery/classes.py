@@ -12,7 +12,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from fbn_runtime.data.images import read_image
-from fbn_runtime.data.names import NOT_THIS, class_name, natural_order
+from fbn_runtime.data.names import NOT_THIS, class_name, class_or_not_this, natural_order, quoted
 from fbn_runtime.errors import FbnError, ImageError
 from fbn_runtime.gallery.database import Database
 from fbn_runtime.gallery.photos import Photo, box_of
@@ -94,7 +94,7 @@ class Gallery:
         """Of a class or of `NOT_THIS`, in the order of their ids, which does not depend on the order of enrolment."""
         with self.database.transaction() as db:
             query = "SELECT photo, source FROM shots WHERE class = ? AND removed IS NULL ORDER BY photo"
-            return [ShotInfo(*row) for row in db.execute(query, [name if name == NOT_THIS else class_name(name)])]
+            return [ShotInfo(*row) for row in db.execute(query, [class_or_not_this(name)])]
 
     def classes_with(self, photo: str) -> list[str]:
         with self.database.transaction() as db:
@@ -127,7 +127,7 @@ class Gallery:
 
     def rename(self, old: str, new: str, *, merge: bool = False) -> bool:
         """With `merge`, `new` may be a class already, and gains all that `old` had. False if they are one."""
-        old, new = self.existing(old), class_name(new)
+        old, new = self.existing(class_name(old)), class_name(new)
         if old == new:
             return False
 
@@ -147,16 +147,16 @@ class Gallery:
         return True
 
     def remove(self, name: str) -> None:
-        """Remove a class, base or enrolled, with its shots."""
+        """Remove a class, base or enrolled, with its shots; or all the shots of `NOT_THIS`."""
         name = self.existing(name)
-        with self._change(f"remove {name!r}") as (db, change):
+        with self._change(f"remove {quoted(name)}") as (db, change):
             self._vacate(db, change, self.existing(name), None)
 
     def remove_shots(self, name: str, shots: Iterable[str]) -> int:
         """Each of `shots` is an id, its start, or the path or file name that the shot was enrolled from."""
         name = self.existing(name)
         photos = {self._find_shot(name, shot) for shot in shots}
-        with self._change(f"remove {len(photos)} of the shots of {name!r}") as (db, change):
+        with self._change(f"remove {len(photos)} of the shots of {quoted(name)}") as (db, change):
             query = "UPDATE shots SET removed = ? WHERE class = ? AND photo = ? AND removed IS NULL"
             return db.executemany(query, [(change, name, photo) for photo in photos]).rowcount
 
@@ -181,9 +181,11 @@ class Gallery:
         return summary
 
     def existing(self, name: str) -> str:
-        """The stored spelling of `name`, which must be a class."""
-        name = class_name(name)
+        """The stored spelling of `name`, which must be a class, or `NOT_THIS` with some shots."""
+        name = class_or_not_this(name)
         if not self._exists(name):
+            if name == NOT_THIS:
+                raise FbnError(f"There are no shots of {quoted(name)}. `fbn-edge enroll --unknown` adds some.")
             nearest = difflib.get_close_matches(name, [info.name for info in self.classes()], 1)
             advice = f"Did you mean {nearest[0]!r}?" if nearest else "`fbn-edge list` shows them all."
             raise FbnError(f"There is no class {name!r}. {advice}")
@@ -211,8 +213,8 @@ class Gallery:
         found = found or [shot.id for shot in shots if len(text) >= 4 and shot.id.startswith(text)]
         if len(found) != 1:
             raise FbnError(
-                f"{text!r} names {len(found) or 'none'} of the shots of {name!r}; expected one. "
-                "`fbn-edge list NAME` shows their ids."
+                f"{text!r} names {len(found) or 'none'} of the shots of {quoted(name)}; expected one. "
+                f"`fbn-edge list {'--unknown' if name == NOT_THIS else 'NAME'}` shows their ids."
             )
         return found[0]
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fbn_runtime.data.names import as_label
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.detections import Candidate
 from fbn_runtime.head.prototypes import Prototype, Table
@@ -45,8 +46,9 @@ class Enrolment:
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {
+            "name": as_label(self.name),
             "skipped": [skip._asdict() for skip in self.skipped],
-            "shared": [shot._asdict() for shot in self.shared],
+            "shared": [{"source": source, "other": as_label(other)} for source, other in self.shared],
             "nearest": self.nearest and self.nearest._asdict(),
         }
 

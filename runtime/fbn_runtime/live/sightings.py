@@ -19,6 +19,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from fbn_plugins.files import atomic_write
+from fbn_runtime.data.names import NOT_THIS
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery.photos import encode, shrink
 from fbn_runtime.head.calibration import Calibration
@@ -127,6 +128,7 @@ class Sightings:
     def groups(self) -> list[Group]:
         """Those that are not enrolled, largest group first. They stay in the folder, so `undo` brings them back."""
         enrolled = {photo for photos in self._recognizer.gallery.photos_by_class().values() for photo in photos}
+        enrolled.update(shot.id for shot in self._recognizer.gallery.shots(NOT_THIS))
         waiting = [sighting for sighting in self.all() if sighting.id not in enrolled]
         if not waiting:
             return []

@@ -14,6 +14,7 @@ from fastapi import APIRouter, File, HTTPException, Response, UploadFile
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.crops import Boxed
 from fbn_runtime.data.inputs import Query
+from fbn_runtime.data.names import NOT_THIS
 from fbn_runtime.recognizer import Recognizer
 from fbn_runtime.server import schemas
 from fbn_runtime.server.batcher import Batcher
@@ -42,12 +43,12 @@ def gallery_routes(recognizer: Recognizer, batcher: Batcher) -> APIRouter:
 
     @router.post("/enroll", response_model=schemas.Enrolment)
     def enroll(form: Annotated[schemas.EnrolForm, File()]) -> Any:
-        """Teach a new class, or add photos to any class."""
+        """Teach a new class, or add photos to any class, or to "Not this"."""
         check_count(form.images, form.box)
         with enrolling:
             photos = map(read_upload, form.images)
             shots = [Boxed(photo, Box.parse(form.box[0])) if form.box else photo for photo in photos]
-            return recognizer.enroll(form.name, shots, dry_run=form.dry_run).as_json()
+            return recognizer.enroll(form.target, shots, dry_run=form.dry_run).as_json()
 
     @router.get("/classes", response_model=list[schemas.Class])
     def classes() -> Any:
@@ -55,6 +56,11 @@ def gallery_routes(recognizer: Recognizer, batcher: Batcher) -> APIRouter:
         with gallery.database.transaction():
             photos = gallery.photos_by_class()
             return [asdict(info) | {"photos": photos.get(info.name, [])} for info in gallery.classes()]
+
+    @router.get("/not-this")
+    def not_this() -> schemas.NotThis:
+        """The shots of what must get no label."""
+        return schemas.NotThis(photos=[shot.id for shot in gallery.shots(NOT_THIS)])
 
     @router.get("/photos/{id}", **JPEG)
     def photo(id: str) -> Response:
@@ -72,8 +78,8 @@ def gallery_routes(recognizer: Recognizer, batcher: Batcher) -> APIRouter:
     def remove(request: schemas.Remove) -> schemas.Changed:
         """Remove a class, or some of its shots."""
         if request.shots:
-            return schemas.Changed(changed=bool(gallery.remove_shots(request.name, request.shots)))
-        gallery.remove(request.name)
+            return schemas.Changed(changed=bool(gallery.remove_shots(request.target, request.shots)))
+        gallery.remove(request.target)
         return schemas.Changed(changed=True)
 
     @router.post("/undo")

@@ -63,7 +63,7 @@ def sighting_routes(sightings: Sightings, recognizer: Recognizer) -> APIRouter:
     def name(request: schemas.Name) -> Any:
         """Enrol sightings as shots of a class, new or not."""
         return recognizer.enroll(
-            request.name, [each.path.read_bytes() for each in sightings.find(request.ids)]
+            request.target, [each.path.read_bytes() for each in sightings.find(request.ids)]
         ).as_json()
 
     @router.post("/discard")

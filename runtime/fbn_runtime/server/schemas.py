@@ -4,9 +4,10 @@ from datetime import datetime
 from typing import Annotated, Literal
 
 from fastapi import UploadFile
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.names import NOT_THIS
 
 NAME_LETTERS = 200
 
@@ -21,14 +22,29 @@ class Request(BaseModel):
     model_config = ConfigDict(extra="forbid")  # or a misspelt `shots` would remove a whole class
 
 
+class Target(Request):
+    name: str | None = Field(None, description="The class.")
+    unknown: bool = Field(False, description='In place of `name`: "Not this", the shots of what must get no label.')
+
+    @model_validator(mode="after")
+    def _has_one(self) -> "Target":
+        if self.unknown == (self.name is not None):  # or a forgotten name would pass for "Not this"
+            raise ValueError("send either name or unknown")
+        return self
+
+    @property
+    def target(self) -> str:
+        return NOT_THIS if self.name is None else self.name
+
+
 class PredictForm(Request):
     images: Uploads
     box: list[BoxText] = Field([], description="Name what is in these boxes of each photo.")
     keep: float | None = Field(None, gt=0, le=1, description="In place of the server's --keep.")
 
 
-class EnrolForm(Request):
-    name: NewName
+class EnrolForm(Target):
+    name: NewName | None = None
     images: Uploads
     box: list[BoxText] = Field([], max_length=1, description="Where the object is in each photo.")
     dry_run: bool = Field(False, description="Give the same report, and change nothing.")
@@ -40,8 +56,7 @@ class Rename(Request):
     merge: bool = Field(False, description="If `new` is a class already, join the two.")
 
 
-class Remove(Request):
-    name: str
+class Remove(Target):
     shots: Ids | None = Field(None, description="Remove only the shots with these ids.")
 
 
@@ -49,8 +64,8 @@ class Discard(Request):
     ids: Ids
 
 
-class Name(Request):
-    name: NewName
+class Name(Target):
+    name: NewName | None = None
     ids: Ids
 
 
@@ -87,6 +102,10 @@ class Class(BaseModel):
     name: str
     shots: int
     base: bool
+    photos: list[str] = Field(description="The ids of its shots.")
+
+
+class NotThis(BaseModel):
     photos: list[str] = Field(description="The ids of its shots.")
 
 
@@ -127,13 +146,13 @@ class Skipped(BaseModel):
 
 class Shared(BaseModel):
     source: str
-    other: str
+    other: str | None = Field(description='Null for "Not this".')
 
 
 class Enrolment(BaseModel):
     """Images go by their places in the request, as "image 1" and so on, since phones give them all one name."""
 
-    name: str
+    name: str | None = Field(description='Null for "Not this".')
     shots: int = Field(description="The class's count afterwards.")
     taken: list[str]
     duplicates: list[str]

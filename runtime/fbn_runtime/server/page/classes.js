@@ -2,32 +2,35 @@
 
 import { get, post } from "./api.js";
 import { changed, onStatus, status } from "./device.js";
-import { attempt, byId, choices, count, make, onSubmit, openSheet, openTab, picture } from "./parts.js";
+import { NOT_THIS, attempt, byId, choices, count, make, onSubmit, openSheet, openTab, picture } from "./parts.js";
 
 const SHOWN = 120; // a search finds the rest
 
 let classes = [];
+let strangers = []; // the ids of the shots of "Not this"
 
 function showClasses() {
   const wanted = byId("search").value.trim().toLowerCase();
   const found = classes.filter(({ name }) => name.toLowerCase().includes(wanted));
   const taught = found.filter(({ shots }) => shots).slice(0, SHOWN);
   const base = found.filter(({ shots }) => !shots).slice(0, SHOWN);
+  const rest = found.length - taught.length - base.length;
+  if (strangers.length && !wanted) taught.push({ name: NOT_THIS, unknown: true, shots: strangers.length, photos: strangers });
   byId("taught").replaceChildren(...taught.map(card));
   byId("base").replaceChildren(...base.map((each) => make("button", { onclick: () => open(each) }, each.name)));
   byId("base-title").hidden = !base.length;
   byId("class-count").textContent = classes.length;
 
-  const rest = found.length - taught.length - base.length;
   const nothing = classes.length ? "No class has such a name." : "There are none yet. Teach one from a few photos.";
   byId("classes-note").textContent = !found.length ? nothing : rest ? `And ${rest} more. Search to find them.` : "";
 }
 
-const summary = ({ shots, base }) => `${count(shots, "shot")}${base ? ", and the model's own" : ""}`;
+const summary = ({ shots, base, unknown }) =>
+  `${count(shots, "shot")}${base ? ", and the model's own" : unknown ? " of what must get no label" : ""}`;
 
 function card(each) {
   return make(
-    "button.class",
+    each.unknown ? "button.class.not-this" : "button.class",
     { onclick: () => open(each) },
     make("span.mosaic", {}, each.photos.slice(0, 3).map((id) => picture(`photos/${id}`))),
     make("span", {}, each.name),
@@ -39,11 +42,12 @@ function open(each) {
   const error = make("p.error", { role: "alert" });
   const marked = new Set();
   const remove = make("button.danger");
-  const label = () => (remove.textContent = `Remove ${marked.size ? count(marked.size, "shot") : "class"}`);
+  const label = () => (remove.textContent = `Remove ${marked.size ? count(marked.size, "shot") : each.unknown ? "all" : "class"}`);
   label();
   remove.onclick = () =>
     attempt(remove, async () => {
-      await post("remove", { name: each.name, shots: marked.size ? [...marked] : null });
+      const target = each.unknown ? { unknown: true } : { name: each.name };
+      await post("remove", { ...target, shots: marked.size ? [...marked] : null });
       byId("sheet").close();
       await changed(`Removed ${marked.size ? `${count(marked.size, "shot")} of ` : ""}${each.name}.`);
     }, error);
@@ -51,7 +55,7 @@ function open(each) {
   const add = make("button", {}, "Add photos");
   add.onclick = () => {
     byId("sheet").close();
-    byId("teach-name").value = each.name;
+    byId("teach-name").value = each.unknown ? "" : each.name;
     openTab("teach");
   };
 
@@ -59,7 +63,7 @@ function open(each) {
     each.name,
     make("p.quiet", {}, each.shots ? `${summary(each)}. Tap any that you want to remove.` : "It came with the model."),
     choices("photos", each.photos, marked, label),
-    renaming(each.name, error),
+    !each.unknown && renaming(each.name, error),
     error,
     make("div.row.between", {}, add, remove),
   );
@@ -88,7 +92,7 @@ byId("search").oninput = showClasses;
 
 onStatus(async (now, before) => {
   if (now.revision === before.revision) return;
-  classes = await get("classes");
+  [classes, { photos: strangers }] = await Promise.all([get("classes"), get("not-this")]);
   byId("names").replaceChildren(...classes.map(({ name }) => make("option", { value: name })));
   showClasses();
 });

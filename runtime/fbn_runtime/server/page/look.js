@@ -4,7 +4,7 @@ import { get, getBlob, upload } from "./api.js";
 import { boxes } from "./boxes.js";
 import { onStatus, status } from "./device.js";
 import { attempt, byId, count, make, onPhotos, openTab, picture, show, toast, verdict } from "./parts.js";
-import { stage } from "./teach.js";
+import { notThis, stage } from "./teach.js";
 
 const FRAME_MS = 200;
 const STATES = { watching: "Live", waiting: "Waiting", ended: "Ended" };
@@ -28,7 +28,7 @@ async function showLive() {
 }
 
 function showAnswer(seen, problem) {
-  byId("live-frame").hidden = byId("live-shot").disabled = Boolean(problem);
+  byId("live-frame").hidden = byId("live-shot").disabled = byId("live-not-this").disabled = Boolean(problem);
   byId("live-problem").textContent = problem;
   byId("live-boxes").replaceChildren();
   byId("live-answer").replaceChildren(...(seen ? verdict(seen) : [make("span.quiet", {}, "No answer yet")]));
@@ -62,21 +62,27 @@ async function scene(file, answer) {
   return make("div.scene", {}, make("div.screen", {}, image, marks), make("div.verdict", {}, verdict(answer)));
 }
 
-onPhotos(byId("try"), ([file]) =>
-  attempt(byId("try"), async () => {
-    byId("try-result").replaceChildren();
-    const [answer] = await upload("predict", [file], status.limits);
-    const result = answer.error
-      ? make("p.error", {}, `${file.name} ${answer.error}.`)
-      : answer.objects
-      ? await scene(file, answer)
-      : make("div.tried", {}, picture(file), make("div", {}, make("div.verdict", {}, verdict(answer)), ranking(answer.top)));
-    byId("try-result").replaceChildren(result);
-  }),
-);
+async function tryPhoto(file) {
+  byId("try-result").replaceChildren();
+  byId("try-wrong").hidden = true;
+  const [answer] = await upload("predict", [file], status.limits);
+  const result = answer.error
+    ? make("p.error", {}, `${file.name} ${answer.error}.`)
+    : answer.objects
+    ? await scene(file, answer)
+    : make("div.tried", {}, picture(file), make("div", {}, make("div.verdict", {}, verdict(answer)), ranking(answer.top)));
+  byId("try-result").replaceChildren(result);
+  byId("try-wrong").hidden = Boolean(answer.error);
+  byId("try-not-this").onclick = () => attempt(byId("try"), () => notThis(file).then(() => tryPhoto(file)));
+}
 
+onPhotos(byId("try"), ([file]) => attempt(byId("try"), () => tryPhoto(file)));
+
+const snapshot = () => new File([frame], "camera.jpg", { type: frame.type });
+
+byId("live-not-this").onclick = () => attempt(byId("live-not-this"), () => notThis(snapshot()));
 byId("live-shot").onclick = () => {
-  const ready = stage([new File([frame], "camera.jpg", { type: frame.type })]);
+  const ready = stage([snapshot()]);
   toast(`${count(ready, "photo")} ready to teach with.`, ["Name it", () => (openTab("teach"), byId("teach-name").focus())]);
 };
 

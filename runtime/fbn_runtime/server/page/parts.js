@@ -3,6 +3,7 @@
 import { getBlob } from "./api.js";
 
 export const byId = (id) => document.getElementById(id);
+export const NOT_THIS = "“Not this”";
 export const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 
 /** make("p.quiet", {title: "…"}, "text", child). Children that are null or false are left out. */

@@ -2,7 +2,7 @@
 
 import { upload } from "./api.js";
 import { changed, onStatus, status } from "./device.js";
-import { byId, count, make, onPhotos, onSubmit, picture } from "./parts.js";
+import { NOT_THIS, attempt, byId, count, make, onPhotos, onSubmit, openSheet, picture, toast } from "./parts.js";
 
 const staged = new Map(); // from each file to its tile
 
@@ -24,42 +24,58 @@ function unstage(files) {
 
 function showStaged() {
   byId("staged").replaceChildren(...staged.values());
-  byId("enrol").disabled = !staged.size;
+  byId("enrol").disabled = byId("teach-wrong").hidden = !staged.size;
   byId("enrol").textContent = staged.size ? `Enrol ${count(staged.size, "photo")}` : "Enrol";
 }
 
 /** `sources` are the photos that were sent, as `picture` takes them. The report calls them "image 1" and so on. */
-export function describe(report, sources) {
+function describe(report, sources) {
   const notes = [
     ...report.skipped.map(({ source, reason }) => [source, `Skipped: it ${reason}.`]),
     ...report.outliers.map((source) => [source, "Taken, but it disagrees with the other shots."]),
-    ...report.shared.map(({ source, other }) => [source, `Taken, but it is also a shot of ${other}.`]),
+    ...report.shared.map(({ source, other }) => [source, `Taken, but it is also a shot of ${other ?? NOT_THIS}.`]),
     ...report.duplicates.map((source) => [source, "It is in this class already."]),
   ].map(([source, text]) => make("li", {}, picture(sources[source.split(" ")[1] - 1]), text));
   return make(
     "div.report",
     {},
-    make("h3", {}, `${report.name}: ${count(report.taken.length, "shot")} taken, ${report.shots} in all`),
+    make("h3", {}, `${report.name ?? NOT_THIS}: ${count(report.taken.length, "shot")} taken, ${report.shots} in all`),
     notes.length > 0 && make("ul.notes", {}, notes),
     report.nearest && make("p.small", {}, `Most likely to be confused with ${report.nearest.label}.`),
   );
 }
 
-onPhotos(byId("teach"), stage);
+function announce({ name, taken }) {
+  if (!taken.length) return toast(`${name ?? NOT_THIS} has that already.`);
+  return changed(name === null ? `Added ${count(taken.length, "shot")} to ${NOT_THIS}.` : `Enrolled ${name}.`);
+}
 
-onSubmit(
-  byId("teach-form"),
-  async () => {
-    const files = [...staged.keys()];
-    const report = await upload("enroll", files, status.limits, { name: byId("teach-name").value });
-    unstage(files);
-    byId("teach-name").value = "";
-    byId("teach-name").blur(); // puts a phone's keyboard away
-    byId("report").replaceChildren(describe(report, files));
-    if (report.taken.length) await changed(`Enrolled ${report.name}.`);
-  },
-  byId("teach-error"),
-);
+/** For an enrolment that has no place for its report: a toast, and a sheet if there is more to say. */
+export async function conclude(report, sources) {
+  await announce(report);
+  if ([report.skipped, report.outliers, report.shared].some((notes) => notes.length)) {
+    openSheet("Worth a look", describe(report, sources));
+  }
+}
+
+export async function notThis(file) {
+  await conclude(await upload("enroll", [file], status.limits, { unknown: true }), [file]);
+}
+
+/** `target` has a class's `name`, or `unknown`. */
+async function enrolStaged(target) {
+  const files = [...staged.keys()];
+  const report = await upload("enroll", files, status.limits, target);
+  unstage(files);
+  byId("teach-name").value = "";
+  byId("teach-name").blur(); // puts a phone's keyboard away
+  byId("report").replaceChildren(describe(report, files));
+  await announce(report);
+}
+
+onPhotos(byId("teach"), stage);
+onSubmit(byId("teach-form"), () => enrolStaged({ name: byId("teach-name").value }), byId("teach-error"));
+byId("teach-not-this").onclick = () => attempt(byId("teach-form"), () => enrolStaged({ unknown: true }), byId("teach-error"));
 
 onStatus(({ limits }) => {
   byId("teach-name").maxLength = limits.name_letters;

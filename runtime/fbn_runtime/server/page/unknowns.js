@@ -1,9 +1,9 @@
-// Groups of unknown sightings, to name or to discard.
+// Groups of unknown sightings, to name, to call "Not this", or to discard.
 
 import { get, post } from "./api.js";
-import { changed, onStatus } from "./device.js";
-import { attempt, byId, choices, count, make, onSubmit, openSheet } from "./parts.js";
-import { describe } from "./teach.js";
+import { onStatus } from "./device.js";
+import { NOT_THIS, attempt, byId, choices, count, make, onSubmit } from "./parts.js";
+import { conclude } from "./teach.js";
 
 const FOLDER = "unknowns/photos";
 const PHOTOS = 12; // of a group, until all are asked for
@@ -25,7 +25,7 @@ async function load() {
   }
   byId("groups").replaceChildren(...boxes);
   byId("unknowns-hint").textContent = groups.length
-    ? "Tick the photos, and name them."
+    ? `Tick the photos, and name them. ${NOT_THIS} is for what must get no label.`
     : "Nothing is waiting. What the camera cannot name will show here.";
   isStale = isTouched = false;
 }
@@ -39,9 +39,11 @@ function box(group, shown = group.sightings.slice(0, PHOTOS)) {
   input.setAttribute("autocapitalize", "off");
   const enrol = make("button.main");
   const discard = make("button.plain", { onclick: () => attempt(discard, () => drop([...chosen])) }, "Discard");
+  const refuse = make("button.plain", {}, "Not this");
+  refuse.onclick = () => attempt(refuse, () => name({ unknown: true }, [...chosen]), error);
   const label = () => {
     enrol.textContent = `Enrol ${chosen.size || ""}`;
-    enrol.disabled = discard.disabled = !chosen.size;
+    enrol.disabled = refuse.disabled = discard.disabled = !chosen.size;
   };
   label();
 
@@ -50,22 +52,18 @@ function box(group, shown = group.sightings.slice(0, PHOTOS)) {
   const node = make(
     "div.group",
     {},
-    make("div.row.between", {}, make("h3", {}, group.title), discard),
+    make("div.row.between", {}, make("h3", {}, group.title), make("div.row", {}, refuse, discard)),
     make("p.quiet.small", {}, group.hint),
     choices(FOLDER, ids, chosen, label),
     shown.length < group.sightings.length && all,
-    onSubmit(make("form.row", {}, input, enrol), () => name(input.value, [...chosen]), error),
+    onSubmit(make("form.row", {}, input, enrol), () => name({ name: input.value }, [...chosen]), error),
     error,
   );
   return node;
 }
 
-async function name(name, ids) {
-  const report = await post("unknowns/name", { name, ids });
-  if (report.taken.length) await changed(`Enrolled ${report.name} from ${count(report.taken.length, "sighting")}.`);
-  if (report.taken.length < ids.length || report.outliers.length) {
-    openSheet("Worth a look", describe(report, ids.map((id) => `${FOLDER}/${id}`)));
-  }
+async function name(target, ids) {
+  await conclude(await post("unknowns/name", { ...target, ids }), ids.map((id) => `${FOLDER}/${id}`));
 }
 
 async function drop(ids) {
