@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import av
 import numpy as np
 import onnx
 import pytest
@@ -94,6 +95,17 @@ def test_a_class_is_enrolled_and_then_recognised():
     answers = [json.loads(line) for line in edge("predict", "photos", "--json").stdout.splitlines()]
     assert [answer["top"][0]["label"] for answer in answers] == ["cod", "pike"]
     assert "ok      Backend cpu" in edge("doctor").stdout
+
+
+def test_a_clip_is_watched():
+    """Python 3.10 gets an older PyAV than the other tests do."""
+    with av.open("clip.mp4", "w") as clip:
+        stream = clip.add_stream("mpeg4", rate=10, width=64, height=48)
+        for kind in 20 * ["cod"] + 20 * ["eel"]:
+            clip.mux(stream.encode(av.VideoFrame.from_ndarray(photo(kind, 99, (64, 48)))))
+        clip.mux(stream.encode())
+    events = map(json.loads, edge("watch", "clip.mp4", "--keep", "1").stdout.splitlines())
+    assert [event["label"] for event in events] == ["cod", "eel"]
 
 
 def test_a_frame_is_resized_as_pillow_would():
