@@ -167,3 +167,15 @@ def test_examples_of_not_this_are_shots_of_no_class(tmp_path):
     assert [info.name for info in gallery.classes()] == list(gallery.photos_by_class()) == ["cod"]
     with pytest.raises(FbnError, match="cannot name a class"):
         gallery.rename("cod", NOT_THIS)
+
+
+def test_released_vectors_are_what_the_shots_give_today(gallery):
+    """A change to how a stored shot is resized must change `model_id`, so that galleries are embedded again."""
+    shutil.copy(FIXTURES / "gallery-1.db", gallery)
+    fbn = Recognizer(FIXTURES / "bundle-1.fbn", gallery, "cpu")
+    with fbn.gallery.database.transaction() as db:
+        stored = dict(db.execute("SELECT photo, data FROM vectors"))
+    assert len(stored) == 5
+    for shot, data in stored.items():
+        upright = np.frombuffer(data, "<f4", fbn.bundle.width)
+        assert fbn.intake.embed(fbn.gallery.copy(shot))[0] == pytest.approx(upright, abs=1e-5)

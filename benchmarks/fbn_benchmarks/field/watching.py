@@ -50,7 +50,8 @@ cells (uint8[N, 16, 16, 3] images) => (float[N, 48] embeddings) <float grey = {1
 
 def speed(device: Device, pictures: list[Image.Image], seconds: float) -> dict[str, float]:
     """From a video file to events, with decoding. Each picture is a class."""
-    figures, folder = {}, device.gallery.parent
+    figures: dict[str, float] = {}
+    folder = device.gallery.parent
     with device.open_recognizer() as fbn:
         if fbn.bundle.precision != "fp32":
             logging.getLogger("fbn").warning("`watch` is not raced, as its peer is made from an FP32 bundle.")

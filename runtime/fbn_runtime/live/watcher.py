@@ -96,7 +96,7 @@ class Watcher:
         waiting: list[Frame] = []
         for frame in frames:
             if can_wait := isinstance(frame, Frame) and frame.can_wait:
-                waiting.append(frame)  # type: ignore[arg-type]
+                waiting.append(frame)
             if not can_wait or len(waiting) == self._recognizer.backend.batch:
                 yield from zip(waiting, self._find(waiting), strict=True)
                 waiting = []
