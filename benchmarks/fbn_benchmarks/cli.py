@@ -16,6 +16,7 @@ from fbn_benchmarks.latency.cli import latency
 from fbn_benchmarks.mnist.cli import mnist
 from fbn_benchmarks.pictures.cli import picture
 from fbn_benchmarks.scale import scale
+from fbn_benchmarks.unknown.cli import unknown
 from fbn_runtime.console import Group
 
 
@@ -28,6 +29,7 @@ main.add_command(latency)
 main.add_command(board)
 main.add_command(prepare)
 main.add_command(fscil)
+main.add_command(unknown)
 main.add_command(ablation)
 main.add_command(tradeoff)
 main.add_command(mnist)

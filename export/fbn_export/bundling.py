@@ -10,7 +10,8 @@ import numpy as np
 
 from fbn_export.parity import PARITY_IMAGES, Parity, largest_error
 from fbn_export.samples import Sample, draw_sample, generated_images
-from fbn_export.sources import TIMM, Source, is_detector_checkpoint, open_source
+from fbn_export.sources import TIMM, Source, is_detector_checkpoint, open_source, resolve
+from fbn_export.strangers import fit_reference, list_strangers
 from fbn_runtime.backends.onnxruntime import OnnxRuntimeBackend
 from fbn_runtime.bundle import TOLERANCE, Bundle
 from fbn_runtime.console import Progress, quietly
@@ -45,27 +46,32 @@ def make_bundle(
     size: int | None = None,
     folded: bool = False,
     progress: Progress = quietly,
+    strangers: Path | None = None,
 ) -> Export:
-    """`source` is a checkpoint, a bundle, `timm:NAME` or a network, and keeps its `precision` unless one is given.
+    """`source` is a ready model's name, a checkpoint, a bundle, `timm:NAME` or a network.
 
-    `base` holds class folders. `folded` turns filter banks into plain convolutions, as INT8 always does.
+    It keeps its `precision` unless one is given. `base` holds class folders, and `strangers` photos of other things.
+    `folded` turns filter banks into plain convolutions, as INT8 always does.
     """
+    if isinstance(source, str):
+        source = resolve(source)
     if isinstance(source, str) and is_detector_checkpoint(source):
         from fbn_export.detector import bundle_detector
 
-        _check_for_detector(precision, base, size)
+        _check_for_detector(precision, base, size, strangers)
         return Export(*bundle_detector(Path(source)))
     if base and has_boxes(base):
         raise FbnError(f"{base} holds boxes; expected class folders. Leave out --base, or train a detector on it.")
     classes = class_folders(base) if base else {}
+    others = list_strangers(strangers) if strangers else []
     if precision == "int8" and str(source).startswith(TIMM) and not classes:
         raise _needs_images()
     network = open_source(source, size, refit=bool(classes))
     if network.bundle and network.bundle.region_graph:
-        _check_for_detector(precision, base, size)
+        _check_for_detector(precision, base, size, strangers)
         return Export(network.bundle)
     precision = precision or network.precision
-    if network.bundle and precision == network.precision and not classes and not folded:
+    if network.bundle and precision == network.precision and not (classes or folded or others):
         return Export(network.bundle)
 
     sample = network.sample
@@ -80,14 +86,18 @@ def make_bundle(
     statistics = _fit(network, embed, classes, progress) if classes else network.base
     # The probes hold the source's own answers, so that errors cannot add up from step to step.
     probes = pixels[:PROBES], expected[:PROBES]
+    kept = network.bundle.strangers if network.bundle else None
+    fitted = fit_reference(embed, network.preprocessing, others, progress) if others else kept
     return Export(
-        Bundle(graph, network.preprocessing, precision, network.name, *probes, statistics),
+        Bundle(graph, network.preprocessing, precision, network.name, *probes, statistics, strangers=fitted),
         Parity(error, TOLERANCE[precision], reference, f"{len(pixels)} {images}"),
         cost,
     )
 
 
-def _check_for_detector(precision: str | None, base: Path | None, size: int | None) -> None:
+def _check_for_detector(precision: str | None, base: Path | None, size: int | None, strangers: Path | None) -> None:
+    if strangers:
+        raise FbnError("A detector learnt what is no object from the background of its photos. Leave out --strangers.")
     if precision not in (None, "fp32"):
         raise FbnError("A detector's bundle is FP32, and only its TensorRT engine may be FP16. Leave out --precision.")
     if base or size:

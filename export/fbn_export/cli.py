@@ -45,6 +45,12 @@ FILE = click.Path(dir_okay=False, path_type=Path)
     metavar="DIR",
     help="Class folders: the base classes, and real images to check and calibrate on.",
 )
+@click.option(
+    "--strangers",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Ordinary photos of other things, from which the model learns to say unknown. A ready model needs none.",
+)
 @click.option("--size", type=click.IntRange(min=1), metavar="PIXELS", help="[default: the network's own]")
 @click.option("--out", type=FILE, default="model.fbn", show_default=True, help="The bundle to write.")
 @click.option("--engine", type=FILE, help="Also copy the TensorRT engine to this file.")
@@ -54,21 +60,25 @@ def main(
     precision: str | None,
     lowering: str,
     base: Path | None,
+    strangers: Path | None,
     size: int | None,
     out: Path,
     engine: Path | None,
 ) -> None:
     """Make the bundle that fbn-edge runs, and check it against its source.
 
-    SOURCE is a checkpoint (by default model.safetensors), a bundle, or timm:NAME for a pretrained network.
+    SOURCE is a ready model (fast or accurate), a checkpoint (by default model.safetensors), a bundle, or timm:NAME for
+    any pretrained network.
     """
     from fbn_export.bundling import make_bundle
+    from fbn_export.sources import resolve
 
+    source = resolve(source)
     # An engine is converted to FP16 as it is built, so its bundle stays FP32 and also serves a CPU.
     graph_precision = None if (target, precision) == ("trt", "fp16") else precision
     _check_options(source, target, graph_precision, lowering, out, engine)
     folded = (target, lowering) == ("onnx", "folded")
-    export = make_bundle(source, graph_precision, base, size, folded, progress_bar)
+    export = make_bundle(source, graph_precision, base, size, folded, progress_bar, strangers)
     if export.parity is None and _same(Path(source), out):
         echo(f"{out} needs no change.")
     else:
@@ -125,6 +135,8 @@ def _describe(export: "Export", out: Path) -> None:
         f"Wrote {out}: {kind}{bundle.precision.upper()}, {bundle.preprocessing.size} px, {bundle.width} features, "
         f"{classes}, {out.stat().st_size / 1e6:.1f} MB."
     )
+    if not (bundle.reference or bundle.region_graph):
+        echo("It does not know how unrelated photos score, so it leans to unknown. --strangers DIR mends that.")
 
 
 def _build(bundle: "Bundle", precision: str | None, lowering: str, out: Path, copy: Path | None) -> None:

@@ -13,6 +13,7 @@ from fbn_runtime.bundle import Bundle
 from fbn_runtime.data.views import Embed
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.reference import READY
 from fbn_runtime.preprocessing import Preprocessing
 from fbn_training.recipe import TIMM, Recipe
 
@@ -36,6 +37,11 @@ class Source:
     sample: Sample | None = None
     recipe: Recipe | None = None
     bundle: Bundle | None = None
+
+
+def resolve(source: str) -> str:
+    """A ready model's timm name; any other source as it is. A file of that name comes first."""
+    return source if Path(source).is_file() else READY.get(source, source)
 
 
 def is_bundle(source: str) -> bool:
@@ -86,7 +92,8 @@ def _open_bundle(path: Path, size: int | None) -> Source:
 def _open_checkpoint(path: Path, size: int | None, refit: bool) -> Source:
     if not path.is_file():
         raise FbnError(
-            f"There is no checkpoint at {path}. Make one with fbn-train, or name a checkpoint, a bundle or timm:NAME."
+            f"There is no checkpoint at {path}. For a ready model that needs no photos, run fbn-export fast, or "
+            "fbn-export accurate. Or make a checkpoint with fbn-train, or name a bundle or timm:NAME."
         )
     from fbn_training.checkpoint import Checkpoint
 

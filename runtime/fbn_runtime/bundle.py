@@ -16,6 +16,7 @@ import numpy as np
 from fbn_plugins.files import atomic_write
 from fbn_runtime.errors import FbnError, check_version
 from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.reference import Reference, packaged_reference
 from fbn_runtime.preprocessing import Preprocessing
 
 FORMAT = 1
@@ -35,6 +36,7 @@ class Bundle:
 
     It must map `probe_pixels` to `probe_embeddings`. `source` says where it came from. A detector's `graph` gives
     features and proposals, its `region_graph` embeds boxes, and its probes are embeddings of the main object.
+    `strangers` is a reference that was fitted at export.
     """
 
     graph: bytes = field(repr=False)
@@ -45,6 +47,7 @@ class Bundle:
     probe_embeddings: np.ndarray = field(repr=False)
     base: BaseStatistics | None = field(default=None, repr=False)
     region_graph: bytes = field(default=b"", repr=False)
+    strangers: Reference | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         count, size = len(self.probe_embeddings), self.preprocessing.size
@@ -54,6 +57,8 @@ class Bundle:
             raise ValueError("the probes do not fit the preprocessing")
         if self.base and self.base.width != self.width:
             raise ValueError("the base statistics do not fit the embeddings")
+        if self.strangers and len(self.strangers.centre) != self.width:
+            raise ValueError("the reference does not fit the embeddings")
 
     @property
     def width(self) -> int:
@@ -63,6 +68,11 @@ class Bundle:
     @property
     def base_classes(self) -> tuple[str, ...]:
         return self.base.names if self.base else ()
+
+    @cached_property
+    def reference(self) -> Reference | None:
+        """The bundle's own, or else a ready model's."""
+        return self.strangers or packaged_reference(self.source, self.preprocessing.size, self.width)
 
     @cached_property
     def model_id(self) -> str:
@@ -91,8 +101,8 @@ class Bundle:
             "base_classes": self.base_classes,
         }
         arrays = {"probes/pixels": self.probe_pixels, "probes/embeddings": self.probe_embeddings}
-        if self.base:
-            arrays |= {f"base/{name}": array for name, array in self.base.arrays().items()}
+        for folder, part in {"base": self.base, "strangers": self.strangers}.items():
+            arrays |= {f"{folder}/{name}": array for name, array in part.arrays().items()} if part else {}
         members = {"manifest.json": json.dumps(manifest, indent=2).encode(), "model.onnx": self.graph}
         if self.region_graph:
             members["regions.onnx"] = self.region_graph
@@ -132,7 +142,10 @@ class Bundle:
                 for name in archive.namelist()
                 if name.endswith(".npy")
             }
-            base = {name.removeprefix("base/"): array for name, array in arrays.items() if name.startswith("base/")}
+            base, strangers = (
+                {name.removeprefix(folder): array for name, array in arrays.items() if name.startswith(folder)}
+                for folder in ("base/", "strangers/")
+            )
             names = manifest["base_classes"]
             return cls(
                 graph=archive.read("model.onnx"),
@@ -143,6 +156,7 @@ class Bundle:
                 probe_embeddings=arrays["probes/embeddings"],
                 base=BaseStatistics.from_arrays(names, base) if names or base else None,
                 region_graph=archive.read("regions.onnx") if "regions.onnx" in archive.namelist() else b"",
+                strangers=Reference.from_arrays(strangers) if strangers else None,
             )
 
 

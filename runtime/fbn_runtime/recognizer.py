@@ -1,7 +1,6 @@
 """The runtime's front door: enrol classes, and name what a photo shows."""
 
 import itertools
-import logging
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,6 +26,7 @@ from fbn_runtime.gallery.head_cache import LiveHead
 from fbn_runtime.gallery.shots import Intake
 from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.detections import Detection, Prediction
+from fbn_runtime.head.open_set import Expectation, default_keep
 from fbn_runtime.head.regions import Regions
 from fbn_runtime.preprocessing import View, read_ahead
 
@@ -60,7 +60,10 @@ class Recognizer:
         self.gallery.revision()  # a damaged one is reported before the backend takes its time
         self.backend = open_backend(backend, self.bundle) if isinstance(backend, str) else backend
         self.finder = open_finder(self.bundle.preprocessing, self.backend)
-        self.keep, self.crop = keep or self.finder.keep, crop and Box(*crop)
+        self.keep = keep or default_keep(
+            finds_boxes=self.finder.proposes, has_reference=bool(self.bundle.reference), has_base=bool(self.bundle.base)
+        )
+        self.crop = crop and Box(*crop)
         self.intake = Intake(self.gallery, self.bundle, self.finder, progress)
         self._given = GivenBoxes(self.finder)
         self._head = LiveHead(self.bundle, self.gallery, self.intake, progress)
@@ -142,6 +145,11 @@ class Recognizer:
         with self._lock:
             return self._head.current().calibration
 
+    def expectation(self) -> Expectation:
+        """Roughly what shares of known and of unrelated photos get a label, where one object fills each."""
+        with self._lock:
+            return self._head.current().expectation(self.keep)
+
     def revision(self) -> Revision:
         """Of the gallery, when the head last caught up with it."""
         return self._head.revision
@@ -166,14 +174,12 @@ class Recognizer:
         vectors = {name: np.stack([shot.vectors for shot in taken]) for name, taken in by_class}
         with self._lock:
             named = [report for report in reports if report.name != NOT_THIS]  # strangers need not agree
-            review(named, {name: vectors[name] for name in vectors if name != NOT_THIS}, self._head.current(save=False))
+            vectors_of = {name: vectors[name] for name in vectors if name != NOT_THIS}
+            review(named, vectors_of, self._head.current(save=False), finds_boxes=self.finder.proposes)
             if shots and not dry_run:
                 what = quoted(shots[0].name) if len(vectors) == 1 else f"{len(vectors)} classes"
                 self.intake.store(shots, f"enrol {what}")
-                if not self._head.current().calibration.can_reject:
-                    logging.getLogger("fbn").warning(
-                        "Until a class has two unlike shots, only blank frames are unknown."
-                    )
+                self._head.current()  # saves the looks, so that the next start is quick
         return reports
 
     def _batches(

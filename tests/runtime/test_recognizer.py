@@ -51,11 +51,11 @@ def test_without_base_classes_strangers_are_unknown(bare_bundle, gallery):
     assert [prediction.label for prediction in fbn.predict(QUERIES[:3])] == [None, None, "pike"]
 
 
-def test_near_copies_set_no_threshold(bare_bundle, gallery, caplog):
+def test_a_burst_counts_as_one_view_and_still_rejects_strangers(bare_bundle, gallery):
     fbn, shot = Recognizer(bare_bundle, gallery, "cpu"), photo("pike", 0)
-    fbn.enroll("pike", [shot, shot ^ 1])
-    assert "two unlike shots" in caplog.text
-    assert fbn.predict(QUERIES[2])[0].label == "pike"
+    notices = " ".join(fbn.enroll("pike", [shot, shot ^ 1]).notices)
+    assert "only one view" in notices and "--strangers" in notices
+    assert [prediction.label for prediction in fbn.predict(QUERIES[:3])] == [None, None, "pike"]
 
 
 def test_every_form_of_an_image_gives_one_embedding(fbn, tmp_path):

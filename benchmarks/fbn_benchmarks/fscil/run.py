@@ -1,6 +1,5 @@
 """Runs the protocol: enrols each session into a real gallery, and scores the test photos after it."""
 
-import hashlib
 import logging
 import tempfile
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 from fbn_benchmarks.fscil.figures import Figures, auroc, by_class, figures, mean, summary
 from fbn_benchmarks.fscil.peers import installed_peers
 from fbn_benchmarks.fscil.protocol import Classes, Protocol
+from fbn_benchmarks.remembering import Remembering
 from fbn_runtime import FbnError, Recognizer
 from fbn_runtime.backends import Backend
 from fbn_runtime.bundle import Bundle
@@ -22,21 +22,6 @@ from fbn_runtime.head.detections import Detection
 from fbn_runtime.head.whitening import Whitening
 
 OURS = "fbn"
-
-
-class Remembering:
-    """A backend that embeds each distinct image once, since draws share most of their shots."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.name, self.batch, self._backend = backend.name, backend.batch, backend
-        self.precision = backend.precision
-        self._vectors: dict[bytes, np.ndarray] = {}
-
-    def embed(self, pixels: np.ndarray) -> np.ndarray:
-        keys = [hashlib.sha256(image.tobytes()).digest() for image in pixels]
-        if fresh := [index for index, key in enumerate(keys) if key not in self._vectors]:
-            self._vectors.update(zip((keys[index] for index in fresh), self._backend.embed(pixels[fresh]), strict=True))
-        return np.stack([self._vectors[key] for key in keys])
 
 
 class Run:

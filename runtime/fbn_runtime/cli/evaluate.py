@@ -52,6 +52,8 @@ def evaluate(
         raise FbnError(f"{folder} holds no usable image.")
     report = evaluation.as_json()
     echo(json.dumps(report) if as_json else "\n".join(_describe(report)))
+    if not (as_json or recognizer.finder.proposes) and report["strangers_labelled"] is None:
+        echo(f"No photo was of a class that is not enrolled. {recognizer.expectation()}", err=True)
     if plot and plots:
         plots.save(plots.confusion_matrix(*evaluation.matrix()), plot)
 
@@ -90,6 +92,9 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
     )
     if report["top1"] is not None:
         yield (f'With no "unknown" answers: {report["top1"]:.1%}. Calibration error {report["calibration_error"]:.3f}.')
+    for key, photos in (("known_labelled", "of known classes"), ("strangers_labelled", "of other classes")):
+        if report[key] is not None:
+            yield f"{report[key]:.1%} of the photos {photos} got a label."
     yield "\nimages  accuracy  unknown  class"
     for row in report["classes"]:
         note = "" if row["known"] else '  (not enrolled, so "unknown" is right)'

@@ -13,7 +13,7 @@ from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Command, echo, progress_bar
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.gallery import Gallery
-from fbn_runtime.head.open_set import DETECTOR_KEEP, KEEP
+from fbn_runtime.head.open_set import CAUTIOUS_KEEP, DETECTOR_KEEP, KEEP
 from fbn_runtime.recognizer import Recognizer
 
 PATH = click.Path(path_type=Path, readable=False)
@@ -100,6 +100,7 @@ keep_option = click.option(
     "--keep",
     type=click.FloatRange(0, 1, min_open=True),
     help="The share of known objects that get a label. Less rejects more strangers; 1 labels all but blank frames. "
-    f"A detector reports boxes from a confidence of 1 − this.  [default: {KEEP}; for a detector {DETECTOR_KEEP}]",
+    f"A detector reports boxes from a confidence of 1 − this.  "
+    f"[default: {KEEP}; {CAUTIOUS_KEEP} with base classes but no --strangers; {DETECTOR_KEEP} for a detector]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

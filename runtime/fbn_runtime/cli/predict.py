@@ -75,6 +75,8 @@ def predict(
             save_drawing(Path(prediction.path), prediction.objects, folder)
         seen += 1
         failed += prediction.error is not None
+    if not (as_json or as_csv or recognizer.finder.proposes) and recognizer.gallery.classes():
+        echo(str(recognizer.expectation()), err=True)
     if failed:
         raise FbnError(f"{failed} of {count(seen, 'image')} could not be read.")
 

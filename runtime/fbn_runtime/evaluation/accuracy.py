@@ -62,6 +62,8 @@ class Evaluation:
             "accuracy": sum(right.values()) / images.total(),
             "mean_class_accuracy": float(np.mean([row["accuracy"] for row in classes])),
             "top1": float(ranked_first.mean()) if self.confidences else None,
+            "known_labelled": self._labelled(known=True),
+            "strangers_labelled": self._labelled(known=False),
             "calibration_error": calibration_error(confidences, ranked_first) if self.confidences else None,
             "classes": classes,
             "confusions": [
@@ -79,6 +81,12 @@ class Evaluation:
         columns = sorted(given.union(name for name in rows if name in self.known), key=natural_order)
         counts = np.array([[self.answers[name, label] for label in (*columns, None)] for name in rows])
         return rows, [*columns, UNKNOWN], counts
+
+    def _labelled(self, known: bool) -> float | None:
+        """The share that got any label, of the photos of known classes or of the others, if there were some."""
+        answers = [(label, count) for (name, label), count in self.answers.items() if (name in self.known) == known]
+        total = sum(count for _, count in answers)
+        return sum(count for label, count in answers if label is not None) / total if total else None
 
     def _expected(self, name: str) -> str | None:
         return name if name in self.known else None

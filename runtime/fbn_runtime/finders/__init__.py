@@ -19,7 +19,6 @@ from fbn_runtime.preprocessing import Preprocessing, View
 class Finder(Protocol):
     """A model's own way of looking. The `read` methods need no network, so threads run them ahead of it."""
 
-    keep: float  # the default for its regions
     proposes: bool  # whether it finds boxes by itself
     takes_frames: bool  # whether a view may hold a raw RGB frame of any size, for the backend to resize
 

@@ -7,7 +7,6 @@ from PIL import Image
 
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.images import ImageSource
-from fbn_runtime.head.open_set import DETECTOR_KEEP
 from fbn_runtime.head.regions import Look, Regions
 from fbn_runtime.preprocessing import Preprocessing, View, is_blank
 
@@ -15,7 +14,7 @@ OBJECT_SIDES = (1 / 4, 1 / 8)  # of a detector's input: the sizes at which it is
 
 
 class TrainedDetector:
-    keep, proposes, takes_frames = DETECTOR_KEEP, True, False
+    proposes, takes_frames = True, False
 
     def __init__(self, preprocessing: Preprocessing, look: Look) -> None:
         self._preprocessing, self._look = preprocessing, look

@@ -10,7 +10,6 @@ from fbn_runtime.data import crops
 from fbn_runtime.data.boxes import WHOLE, Box
 from fbn_runtime.data.images import ImageSource, is_rgb
 from fbn_runtime.data.views import embed_views
-from fbn_runtime.head.open_set import KEEP
 from fbn_runtime.head.regions import Regions
 from fbn_runtime.preprocessing import Preprocessing, View, is_blank
 
@@ -18,7 +17,7 @@ _BOXES = np.array([WHOLE], np.float32)
 
 
 class WholePhoto:
-    keep, proposes = KEEP, False
+    proposes = False
 
     def __init__(self, preprocessing: Preprocessing, backend: Backend) -> None:
         self._preprocessing, self._backend = preprocessing, backend

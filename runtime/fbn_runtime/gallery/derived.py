@@ -3,7 +3,7 @@
 import io
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -11,13 +11,13 @@ from fbn_runtime.bundle import Bundle
 from fbn_runtime.data.names import natural_order
 from fbn_runtime.gallery.classes import Gallery
 from fbn_runtime.head.calibration import Calibration
-from fbn_runtime.head.prototypes import Prototype
+from fbn_runtime.head.looks import Look
 
 
 class Derived:
     """Every row is keyed by the model, so vectors of two models cannot meet.
 
-    `head` is a hash of the whitening that a prototype was made with.
+    `head` is a hash of all that a class's looks were made with.
     """
 
     def __init__(self, gallery: Gallery, bundle: Bundle) -> None:
@@ -34,7 +34,8 @@ class Derived:
         """(views, D)."""
         with self._database.transaction() as db:
             query = "SELECT data FROM vectors WHERE photo = ? AND model = ?"
-            return self._rows(db.execute(query, [photo, self._bundle.model_id]).fetchone()[0])
+            (data,) = db.execute(query, [photo, self._bundle.model_id]).fetchone()
+        return self._numbers(data).reshape(-1, self._bundle.width)
 
     def put_vectors(self, vectors: Mapping[str, np.ndarray]) -> None:
         with self._database.transaction(write=True) as db:
@@ -43,25 +44,22 @@ class Derived:
                 ((self._bundle.model_id, _sealed_rows(rows), photo) for photo, rows in vectors.items()),
             )
 
-    def prototypes(self, names: Iterable[str], head: str) -> dict[str, Prototype]:
+    def looks(self, names: Iterable[str], head: str) -> dict[str, list[Look]]:
         """Of those classes' shots alone, where they are cached."""
-        query = "SELECT data, shots FROM prototypes WHERE class = ? AND model = ? AND head = ?"
+        query = "SELECT data FROM prototypes WHERE class = ? AND model = ? AND head = ?"
         with self._database.transaction() as db:
             return {
-                name: Prototype(self._rows(data)[0], shots)
+                name: list(map(Look.unpacked, self._numbers(data).reshape(-1, Look.packed_length(self._bundle.width))))
                 for name in names
-                for data, shots in db.execute(query, [name, self._bundle.model_id, head])
+                for (data,) in db.execute(query, [name, self._bundle.model_id, head])
             }
 
-    def put_prototypes(self, prototypes: Mapping[str, Prototype], head: str) -> None:
+    def put_looks(self, classes: Mapping[str, Sequence[Look]], head: str) -> None:
         with self._database.transaction(write=True) as db:
-            db.executemany(
-                "REPLACE INTO prototypes VALUES (?, ?, ?, ?, ?)",
-                (
-                    (name, self._bundle.model_id, head, prototype.photos, _sealed_rows(prototype.mean))
-                    for name, prototype in prototypes.items()
-                ),
-            )
+            for name, looks in classes.items():
+                shots, data = sum(look.prototype.photos for look in looks), np.stack([look.packed() for look in looks])
+                row = name, self._bundle.model_id, head, shots, _sealed_rows(data)
+                db.execute("REPLACE INTO prototypes VALUES (?, ?, ?, ?, ?)", row)
 
     def calibration(self, head: str) -> Calibration | None:
         with self._database.transaction() as db:
@@ -105,8 +103,8 @@ class Derived:
     def _entry(self) -> tuple[str, str]:
         return self._bundle.model_id, json.dumps(sorted(self._bundle.base_classes, key=natural_order))
 
-    def _rows(self, blob: bytes) -> np.ndarray:
-        return np.frombuffer(self._opened(blob), "<f4").reshape(-1, self._bundle.width)
+    def _numbers(self, blob: bytes) -> np.ndarray:
+        return np.frombuffer(self._opened(blob), "<f4")
 
     def _opened(self, blob: bytes) -> bytes:
         if _sealed(data := blob[:-4]) != blob:

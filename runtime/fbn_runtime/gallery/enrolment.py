@@ -1,7 +1,7 @@
 """What an enrolment did, and what the user should know about the shots."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from fbn_runtime.data.names import as_label
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.detections import Candidate
+from fbn_runtime.head.looks import COUNTED, without_near_copies
 from fbn_runtime.head.prototypes import Prototype, Table
 from fbn_runtime.head.whitening import unit
 
@@ -33,6 +34,7 @@ class Enrolment:
     """Images go by their paths, or as "image 1" and so on. `shots` is the class's count afterwards.
 
     `outliers` were taken, but disagree with the other shots. `nearest` is the class most like this one.
+    `notices` say why the class may be named less surely than the user expects, and what helps.
     """
 
     name: str
@@ -43,6 +45,7 @@ class Enrolment:
     shared: list[Shared] = field(default_factory=list)
     outliers: list[str] = field(default_factory=list)
     nearest: Candidate | None = None
+    notices: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {
@@ -63,8 +66,8 @@ def why_nothing(reports: Sequence[Enrolment]) -> str:
     return f"{len(skipped)} skipped: " + "; ".join(f"{count} × {reason}" for reason, count in reasons.most_common())
 
 
-def review(reports: Sequence[Enrolment], vectors: Mapping[str, np.ndarray], head: Head) -> None:
-    """Fill in `outliers` and `nearest`, from each class's new (shots, views, D) and the head before the change."""
+def review(reports: Sequence[Enrolment], vectors: Mapping[str, np.ndarray], head: Head, *, finds_boxes: bool) -> None:
+    """Fill in `outliers`, `nearest` and `notices`, from each class's new (shots, views, D) and the earlier head."""
     whitened = {name: head.calibration.whitening(shots) for name, shots in vectors.items()}
     newcomers = Table(head.calibration.noise, head.calibration.width)
     for name, shots in whitened.items():
@@ -76,10 +79,30 @@ def review(reports: Sequence[Enrolment], vectors: Mapping[str, np.ndarray], head
             odd = _against_class(shots, report.name, head) if report.name in head.table else _against_each_other(shots)
             report.outliers = [source for source, is_odd in zip(report.taken, odd, strict=True) if is_odd]
             report.nearest = _nearest(shots[:, 0].mean(0), report.name, [head.table, newcomers])
+            if not finds_boxes:  # a detector was calibrated against the background
+                report.notices += _notices(vectors[report.name], report.name, head)
+
+
+def _notices(vectors: np.ndarray, name: str, head: Head) -> Iterator[str]:
+    if not head.space.reference:
+        yield (
+            "This model does not know how unrelated photos score, so its answers lean to unknown. "
+            "Export it with --strangers DIR, or use a ready model: fbn-export fast."
+        )
+    if (head.space.reference or head.space.base_classes) and head.space.is_far(vectors):
+        yield (
+            "These shots are unlike all the photos that the model was fitted on, so only very like photos get their "
+            "label. Add more varied shots, or export with --strangers DIR of other things from the same camera."
+        )
+    if name not in head.table and len(without_near_copies(vectors[:COUNTED])) == 1:
+        yield 'There is only one view of this class. Others, and "not this" photos of look-alikes, make it surer.'
 
 
 def _against_class(shots: np.ndarray, name: str, head: Head) -> np.ndarray:
-    return shots[:, 0] @ head.table.row(name) < head.calibration.threshold(head.table.photos(name), USUAL_SHARE)
+    """Those that none of its looks would take."""
+    rows = head.table.classes[name]
+    least = [head.calibration.threshold(head.table.photos(row), USUAL_SHARE) for row in rows]
+    return (shots[:, 0] @ head.table.rows(name).T < least).all(1)
 
 
 def _against_each_other(shots: np.ndarray) -> np.ndarray:

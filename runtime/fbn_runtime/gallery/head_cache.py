@@ -9,15 +9,17 @@ import numpy as np
 
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.console import Progress
+from fbn_runtime.data.names import NOT_THIS
 from fbn_runtime.gallery import Gallery, Revision
 from fbn_runtime.gallery.database import GalleryUnwritable
 from fbn_runtime.gallery.derived import Derived
 from fbn_runtime.gallery.shots import Intake
 from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.classifier import Head
-from fbn_runtime.head.fitting import calibrate, without_near_copies
-from fbn_runtime.head.prototypes import Prototype
+from fbn_runtime.head.fitting import calibrate
+from fbn_runtime.head.looks import Look, Space, without_near_copies
 
+RULE = b"2"  # raise it when looks or calibrations are made otherwise, and cached ones are made again
 # Without base classes, the head is fitted to at most so many shots.
 FITTED_SHOTS = 200
 FITTED_SHOTS_A_CLASS = 20
@@ -30,7 +32,7 @@ class _Unsaved:
     """What had to be worked out, and the gallery should keep for next time."""
 
     vectors: dict[str, np.ndarray] = field(default_factory=dict)
-    prototypes: dict[str, Prototype] = field(default_factory=dict)
+    looks: dict[str, list[Look]] = field(default_factory=dict)
     calibration: Calibration | None = None
     model: bool = False
 
@@ -46,8 +48,10 @@ class LiveHead:
     def __init__(self, bundle: Bundle, gallery: Gallery, intake: Intake, progress: Progress) -> None:
         self._bundle, self._gallery, self._intake, self._progress = bundle, gallery, intake, progress
         self._derived = Derived(gallery, bundle)
-        self._base = bundle.base.prototypes() if bundle.base else {}
-        self._base_id = _digest(bundle.base.calibration.arrays().values()) if bundle.base else ""
+        self._space = Space(bundle.reference, bundle.base)
+        self._base = self._space.base_looks()
+        fitted = [array for part in (bundle.base, bundle.reference) if part for array in part.arrays().values()]
+        self._base_id = _digest([RULE, *fitted])
         self._head: Head | None = None
         self._head_id = ""
         self.revision = Revision()
@@ -81,9 +85,10 @@ class LiveHead:
             head_id, calibration = self._calibration()
             head, names = self._head, self._gallery.changed_since(self.revision)
             if head is None or names is None or head_id != self._head_id:
-                head, names = Head(calibration), [info.name for info in self._gallery.classes()]
-                self._unsaved.prototypes.clear()
-            enrolled = self._prototypes(names, head_id, calibration)
+                head = Head(calibration, self._space, is_from_shots=not self._bundle.base)
+                names = [NOT_THIS, *(info.name for info in self._gallery.classes())]
+                self._unsaved.looks.clear()
+            enrolled = self._looks(names, head_id, calibration)
             bases = self._gallery.bases()
             if revision.number and not self._unsaved.model and not self._derived.is_registered():
                 self._unsaved.model = True
@@ -91,12 +96,12 @@ class LiveHead:
                     log.warning("%s", notice)
 
         for name in names:
-            parts = [self._base[base] for base in bases.get(name, ())]
-            parts += [enrolled[name]] if name in enrolled else []
-            if parts:
-                head.table.put(name, Prototype.merge(parts))
+            if name == NOT_THIS:
+                head.put_negatives(enrolled.get(name, ()))
             else:
-                head.table.drop(name)
+                head.put(
+                    name, self._space.join([self._base[base] for base in bases.get(name, ())], enrolled.get(name, ()))
+                )
         self._head, self._head_id, self.revision = head, head_id, revision
         return head
 
@@ -110,28 +115,30 @@ class LiveHead:
             if photos := photos[: min(room, FITTED_SHOTS_A_CLASS)]:
                 sample.append(photos)
                 room -= len(photos)
-        head_id = _digest([repr(sample).encode()])
+        head_id = _digest([repr((self._base_id, sample)).encode()])
         if self._head and head_id == self._head_id:
             return head_id, self._head.calibration
         if (calibration := self._derived.calibration(head_id)) is None:
             self._require(photo for photos in classes for photo in photos)
-            calibration = calibrate(
-                [without_near_copies(self._vectors(photos)) for photos in sample], self._bundle.width
-            )
+            looks = [look for photos in sample for look in self._space.split(self._vectors(photos))]
+            calibration = calibrate(list(map(without_near_copies, looks)), self._bundle.width)
             self._unsaved.calibration = calibration if sample else None
         else:
             self._unsaved.calibration = None
         return head_id, calibration
 
-    def _prototypes(self, names: list[str], head_id: str, calibration: Calibration) -> dict[str, Prototype]:
-        """Of the shots of each class that has any."""
-        cached = self._derived.prototypes(names, head_id)
+    def _looks(self, names: list[str], head_id: str, calibration: Calibration) -> dict[str, list[Look]]:
+        """Of the shots of each class that has any. Each "not this" photo is a look of its own."""
+        cached, made = self._derived.looks(names, head_id), {}
         photos = {name: [shot.id for shot in self._gallery.shots(name)] for name in names if name not in cached}
         self._require(photo for group in photos.values() for photo in group)
-        made = {name: Prototype.of(calibration.whitening(self._vectors(ids))) for name, ids in photos.items() if ids}
+        for name, ids in photos.items():
+            if ids:
+                groups = self._vectors(ids)[:, None] if name == NOT_THIS else self._space.split(self._vectors(ids))
+                made[name] = [self._space.look(group, calibration.whitening) for group in groups]
         for name in names:
-            self._unsaved.prototypes.pop(name, None)
-        self._unsaved.prototypes |= made
+            self._unsaved.looks.pop(name, None)
+        self._unsaved.looks |= made
         return cached | made
 
     def _require(self, photos: Iterable[str]) -> None:
@@ -157,14 +164,14 @@ class LiveHead:
     def _save(self) -> None:
         """In one transaction. A gallery that cannot be written still predicts."""
         unsaved, self._unsaved = self._unsaved, _Unsaved()
-        if not (unsaved.vectors or unsaved.prototypes or unsaved.calibration or unsaved.model):
+        if not (unsaved.vectors or unsaved.looks or unsaved.calibration or unsaved.model):
             return
         try:
             with self._gallery.database.transaction(write=True):
                 self._derived.register()
                 self._derived.put_vectors(unsaved.vectors)
                 if self._gallery.revision() == self.revision:  # or another process has outdated them
-                    self._derived.put_prototypes(unsaved.prototypes, self._head_id)
+                    self._derived.put_looks(unsaved.looks, self._head_id)
                     if unsaved.calibration:
                         self._derived.put_calibration(unsaved.calibration, self._head_id)
         except GalleryUnwritable as error:

@@ -24,7 +24,6 @@ SHOTS = (1, 2, 5, 20)  # the enrolments that are rehearsed
 DRAWS = 8  # of the shots of each
 CLIP_GAP = 12  # one photo in so many is left out on each side of the held ones, as neighbours share a clip
 CENTRED_CLASSES = 9  # the mean of fewer holds much of each one's own signal, so only a share of it is taken away
-NEAR_COPY = 0.75  # squared distance, as a share of the variance among a photo's own views
 
 # From the scores of held-out photos to thresholds.
 FAMILIARITY = 0.5  # deviations by which a trained network scores its own classes above truly new ones
@@ -95,16 +94,6 @@ def fit_base(
 def spread(items: Sequence[T], most: int) -> list[T]:
     """At most so many, evenly spaced."""
     return [items[index] for index in np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]
-
-
-def without_near_copies(vectors: np.ndarray) -> np.ndarray:
-    """Of (photos, views, D). Near-copies would pass for proof that the class hardly varies."""
-    limit = NEAR_COPY * vectors.var(1).sum(-1).mean()
-    kept = [0]
-    for index in range(1, len(vectors)):
-        if np.square(vectors[kept] - vectors[index]).sum(-1).mean(-1).min() >= limit:
-            kept.append(index)
-    return vectors[kept]
 
 
 def calibrate(

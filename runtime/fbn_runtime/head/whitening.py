@@ -24,7 +24,12 @@ def dot_rows(queries: np.ndarray, rows: np.ndarray, threads: bool) -> np.ndarray
     return np.ascontiguousarray((rows[:, None, None] @ queries[..., None])[..., 0, 0].T)
 
 
-def _compress(embeddings: np.ndarray, power: float) -> np.ndarray:
+def power_for(embeddings: Sequence[np.ndarray]) -> float:
+    rectified = sum(each.sum() for each in embeddings) > RECTIFIED * sum(np.abs(each).sum() for each in embeddings)
+    return POWER if rectified else 1.0
+
+
+def compress(embeddings: np.ndarray, power: float) -> np.ndarray:
     """(..., D) to (N, D)."""
     flat = embeddings.reshape(-1, embeddings.shape[-1])
     return unit(flat if power == 1 else np.copysign(np.abs(flat) ** np.float32(power), flat))
@@ -43,7 +48,7 @@ class Whitening:
 
     def __call__(self, embeddings: np.ndarray, threads: bool = False) -> np.ndarray:
         """(..., D) to unit-length (..., D). `threads` is as for `dot_rows`."""
-        centred = _compress(embeddings, self.power) - self.centre
+        centred = compress(embeddings, self.power) - self.centre
         return unit(dot_rows(centred, self.matrix, threads)).reshape(embeddings.shape)
 
     @classmethod
@@ -57,22 +62,19 @@ class Whitening:
         matrix = np.eye(width, dtype=np.float32)
         if not classes:
             return cls(1.0, np.zeros(width, np.float32), matrix)
-        rectified = sum(vectors.sum() for vectors in classes) > RECTIFIED * sum(
-            np.abs(vectors).sum() for vectors in classes
-        )
-        power = POWER if rectified else 1.0
-        groups = [_compress(vectors, power) for vectors in (*classes, background) if vectors is not None]
+        power = power_for(classes)
+        groups = [compress(vectors, power) for vectors in (*classes, background) if vectors is not None]
         means = [group.mean(0) for group in groups]
         centre = centring * np.mean(means, 0) if background is None else means[-1]
         scatter = np.concatenate([group - mean for group, mean in zip(groups, means, strict=True)])
-        variances, directions = _principal_axes(scatter)
+        variances, directions = principal_axes(scatter)
         if variances.sum() > 1e-6:
             gains = (1 + variances / (SHRINKAGE * variances.sum() / width)) ** -0.5
             matrix += (directions * (gains - 1)) @ directions.T
         return cls(power, centre, matrix)
 
 
-def _principal_axes(scatter: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def principal_axes(scatter: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Variances (R,) and directions (D, R) of (N, D), through the smaller of its two Gram matrices."""
     count, width = scatter.shape
     if count >= width:

@@ -14,7 +14,7 @@ from fbn_runtime.recognizer import Recognizer
 
 SIGHTING_SECONDS = 1.0  # at most one is kept in so long
 HOLD_SECONDS = 2.0  # a still scene is embedded again after so long
-MARGIN = 1.0  # in logits; about the most that they move between frames that look the same
+MARGIN = 2.0  # in logits; more than the most that they move between frames that look the same
 
 
 class _Hold(NamedTuple):

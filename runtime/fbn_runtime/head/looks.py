@@ -1,0 +1,150 @@
+"""A class's shots as one or more looks, such as by day and by night, each with what the rule for unknown needs."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.prototypes import Prototype
+from fbn_runtime.head.reference import Reference
+from fbn_runtime.head.whitening import Whitening, compress, unit
+
+MAX_LOOKS = 8
+ALIKE = 4.5  # deviations of the reference; two groups of shots whose means are less alike are two looks
+SPLIT_STEPS = 5  # of 2-means, which has settled by then
+FAR = 1.5  # shots are far from some photos at this many times those photos' own mean squared distance from their mean
+NEAR_COPY = 0.75  # squared distance, as a share of the variance among a photo's own views
+VIEW_WEIGHTS = np.array([2, 2, 1, 1, 1, 1], np.float32)  # in a look's direction, as most queries are upright
+COUNTED = 20  # shots of a look that are searched for near-copies; no threshold tells more from that many
+
+# The radius of a look that is far from all that the model knows, as a multiple of its own spread in 1 − cosine.
+RADIUS_OF_VIEWS = 4.3  # for one or two shots, from the spread of each one's views: it keeps about half
+RADIUS, RADIUS_OF_FEW = 1.35, 3.0  # for n shots, from their spread: the first plus the second / n^1.5 keeps about 85%
+LEAST_RADIUS = 0.01  # a network may give all views one vector
+
+
+class Look(NamedTuple):
+    """`prototype` is in the head's whitened space, and the unit-length `direction` (D,) in that of `Space`.
+
+    `shots` leaves out near-copies. `radius` is the most that 1 − cosine with `direction` may be, or 0 for no limit.
+    """
+
+    prototype: Prototype
+    direction: np.ndarray
+    shots: int
+    radius: float = 0.0
+
+    def packed(self) -> np.ndarray:
+        return np.concatenate([self.prototype.mean, self.direction, [self.prototype.photos, self.shots, self.radius]])
+
+    @staticmethod
+    def packed_length(width: int) -> int:
+        return 2 * width + 3
+
+    @classmethod
+    def unpacked(cls, values: np.ndarray) -> "Look":
+        (photos, shots, radius), width = values[-3:].tolist(), len(values) // 2 - 1
+        return cls(Prototype(values[:width], int(photos)), values[width:-3], int(shots), radius)
+
+
+class Space:
+    """Where a query is compared with looks: the reference's space, or without one that of the embeddings."""
+
+    def __init__(self, reference: Reference | None = None, base: BaseStatistics | None = None) -> None:
+        self.reference, self._base = reference, base
+        self.base_classes = len(base.names) if base else 0
+
+    def __call__(self, embeddings: np.ndarray) -> np.ndarray:
+        return self.reference(embeddings) if self.reference else embeddings
+
+    def split(self, vectors: np.ndarray) -> list[np.ndarray]:
+        """A class's (shots, views, D) as its looks, the largest first. Only a reference can say what is unlike."""
+        if not self.reference:
+            return [vectors]
+        looks: list[np.ndarray] = []
+        placed, waiting = self(vectors).mean(1), [np.arange(len(vectors))]
+        while waiting:
+            rows = waiting.pop(0)
+            side = _bisect(placed[rows])
+            parts = [rows[side], rows[~side]]
+            has_room = len(looks) + len(waiting) + 2 <= MAX_LOOKS
+            if has_room and all(map(len, parts)) and not self._alike(*(placed[part].sum(0) for part in parts)):
+                waiting += parts
+            else:
+                looks.append(rows)
+        return [vectors[rows] for rows in sorted(looks, key=len, reverse=True)]
+
+    def look(self, vectors: np.ndarray, whitening: Whitening) -> Look:
+        """Of (shots, views, D)."""
+        unlike = without_near_copies(vectors[:COUNTED])
+        direction = unit(VIEW_WEIGHTS[: vectors.shape[1]] @ self(vectors).mean(0))
+        radius = _radius(self(unlike), direction) if self.is_far(vectors) else 0.0
+        return Look(Prototype.of(whitening(vectors)), direction, len(unlike), float(np.float32(radius)))
+
+    def base_looks(self) -> dict[str, Look]:
+        if not (base := self._base):
+            return {}
+        directions = self.reference.place(self._base_means) if self.reference else unit(self._base_means)
+        return {
+            name: Look(prototype, direction, min(prototype.photos, COUNTED))
+            for (name, prototype), direction in zip(base.prototypes().items(), directions, strict=True)
+        }
+
+    def join(self, bases: Sequence[Look], enrolled: Sequence[Look]) -> list[Look]:
+        """A class's looks. Each joins the first of its base classes that it is like, weighed by its photos."""
+        joined: list[Look] = []
+        for look in (*bases, *enrolled):
+            alike = [self._alike(base.direction, look.direction) for base in joined[: len(bases)]]
+            if any(alike):
+                pair = joined[place := alike.index(True)], look
+                direction = unit(np.sum([each.direction * each.prototype.photos for each in pair], 0))
+                joined[place] = Look(Prototype.merge([each.prototype for each in pair]), direction, pair[0].shots)
+            else:
+                joined.append(look)
+        return joined
+
+    def is_far(self, vectors: np.ndarray) -> bool:
+        """Whether (shots, views, D) lie far from the reference's photos and the base photos, or there are neither."""
+        known = [(self.reference.power, self.reference.centre)] if self.reference else []
+        known += [(self._base.calibration.whitening.power, self._base_means.mean(0))] if self._base else []
+        return all(
+            np.median(np.square(compress(vectors[:, 0], power) - mean).sum(1)) > FAR * (1 - mean @ mean)
+            for power, mean in known
+        )
+
+    @cached_property
+    def _base_means(self) -> np.ndarray:
+        assert self._base
+        return self._base.unwhitened()
+
+    def _alike(self, one: np.ndarray, other: np.ndarray) -> bool:
+        return not self.reference or bool(unit(one) @ unit(other) >= np.tanh(ALIKE * self.reference.deviation))
+
+
+def without_near_copies(vectors: np.ndarray) -> np.ndarray:
+    """Of (photos, views, D). Near-copies would pass for proof that the class hardly varies."""
+    limit = NEAR_COPY * vectors.var(1).sum(-1).mean()
+    kept = [0]
+    for index in range(1, len(vectors)):
+        if np.square(vectors[kept] - vectors[index]).sum(-1).mean(-1).min() >= limit:
+            kept.append(index)
+    return vectors[kept]
+
+
+def _bisect(points: np.ndarray) -> np.ndarray:
+    """Which of (N, D) spherical 2-means puts with the point that is least like the rest."""
+    side = np.arange(len(points)) == (unit(points) @ points.sum(0)).argmin()
+    for _ in range(SPLIT_STEPS):
+        side = points @ (unit(points[side].sum(0)) - unit(points[~side].sum(0))) > 0
+    return side
+
+
+def _radius(placed: np.ndarray, direction: np.ndarray) -> float:
+    """From (shots, views, D). The median shot decides, so that an odd one cannot; of two, neither may."""
+    if len(placed) < 3:
+        radius = RADIUS_OF_VIEWS * (1 - np.linalg.norm(placed.mean(1), axis=1).mean())
+    else:
+        radius = (RADIUS + RADIUS_OF_FEW / len(placed) ** 1.5) * np.median(1 - (placed @ direction).mean(1))
+    return max(float(radius), LEAST_RADIUS)
