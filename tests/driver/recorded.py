@@ -158,7 +158,7 @@ def test_frames_are_resized_in_stream_order_or_else_on_the_cpu(compiles, count, 
     driver._function.cache_clear()
     backend = open_tensorrt(BUNDLE)
     for kind in ("pike", "cod", "eel", "bass"):
-        frame = photo(kind, 0, (64, 48))
+        frame = photo(kind, 0, (450, 32))  # a smaller one is always resized on the CPU
         expected = backend.embed(BUNDLE.preprocessing.pixels(frame)[None])
         assert largest_distance(backend.embed_frame(frame), expected) < TOLERANCE["fp16"]
     assert (count("kernels") > 0, "resized on the CPU" in caplog.text) == (compiles, not compiles)
