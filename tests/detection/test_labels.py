@@ -7,9 +7,8 @@ import pytest
 
 from fbn_runtime import FbnError
 from fbn_runtime.data.boxes import Box
-from fbn_runtime.data.datasets import has_boxes, held_out_split, read_scenes
+from fbn_runtime.data.datasets import boxes_for, has_boxes, held_out_split, read_scenes
 from fbn_runtime.data.scenes import Label, Scene
-from fbn_runtime.data.yolo import boxes_for
 from fbn_runtime.evaluation.average_precision import average_precision
 from fbn_runtime.head.detections import Detection
 from tests.bundles import save_photos
@@ -64,11 +63,14 @@ def test_ultralytics_layout_and_names_that_yaml_would_take_for_other_types(yolo,
     assert [len(scene.labels) for scene in read_scenes(tmp_path).scenes] == [2, 2, 2]
 
 
-def test_labels_beside_their_images_need_no_names(yolo):
+def test_a_stray_list_of_names_is_not_used_and_numbers_only_by_choice(yolo):
     for file in (yolo / "labels").iterdir():
         file.rename(yolo / "images" / file.name)
     (yolo / "images").rename(loose := yolo.parent / "elsewhere")
-    assert read_scenes(loose).names == ("0", "1", "2")
+    (yolo / "classes.txt").rename(yolo.parent / "classes.txt")
+    with pytest.raises(FbnError, match=r"nothing in it names their classes. Add .*elsewhere/classes\.txt"):
+        read_scenes(loose)
+    assert read_scenes(loose, numbered=True).names == ("0", "1", "2")
 
 
 def test_relative_paths_stale_settings_and_single_photos(yolo, monkeypatch):

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from fbn_runtime.data.folders import class_folders, find_images
+from fbn_runtime.data.folders import class_folders, find_images, require_images
+from fbn_runtime.data.inputs import each_image
 from fbn_runtime.errors import FbnError
 
 
@@ -63,3 +64,14 @@ def test_what_is_in_no_class_is_named(tmp_path, caplog):
     assert "stray.jpg" in caplog.text and "eel" in caplog.text
     with pytest.raises(FbnError, match="no sub-folder with images"):
         class_folders(tmp_path / "cod")
+
+
+def test_clips_among_photos_are_named_once(tmp_path, caplog):
+    touch(tmp_path, "cod/1.jpg", "cod/2.AVI", "eel/3.jpg", "eel/4.mp4", "only/5.MOV")
+    for read in (class_folders, lambda root: list(require_images([root])), lambda root: list(each_image(root))):
+        caplog.clear()
+        assert len(read(tmp_path)) == 2
+        assert caplog.text.count("fbn-edge watch") == 1 and f"3 videos, such as {tmp_path}/cod/2.AVI" in caplog.text
+    with pytest.raises(FbnError, match="no images"):
+        require_images([tmp_path / "only"])
+    assert "5.MOV" in caplog.text

@@ -11,10 +11,9 @@ from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, j
 from fbn_runtime.console import count, echo
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.crops import Boxed
-from fbn_runtime.data.datasets import has_boxes, read_scenes
+from fbn_runtime.data.datasets import boxes_for, has_boxes, read_scenes
 from fbn_runtime.data.folders import class_folders, require_images
 from fbn_runtime.data.names import NOT_THIS, class_name, shown
-from fbn_runtime.data.yolo import boxes_for
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery.enrolment import Enrolment
 
@@ -87,7 +86,7 @@ def _subfolders(path: Path) -> dict[str, list[Path]]:
 
 def _given_boxes(path: Path, name: str | None) -> list[tuple[str, Boxed]]:
     """Those of every class, or of the class `name`. If there is only one class, it takes that name."""
-    scenes = read_scenes(path).scenes
+    scenes = read_scenes(path, numbered=name is not None).scenes
     shots = [(label, Boxed(scene.path, box, shares=True)) for scene in scenes for label, box in scene.labels]
     labels = list(dict.fromkeys(label for label, _ in shots))
     if not labels:

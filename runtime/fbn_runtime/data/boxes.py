@@ -29,6 +29,20 @@ class Box(NamedTuple):
                 return box
         raise ValueError(f"{text!r} is no box; expected LEFT,TOP,RIGHT,BOTTOM in pixels, as in 40,30,220.5,160")
 
+    @classmethod
+    def around(cls, outline: Sequence[float]) -> "Box":
+        """Of points given as x, y, x, y and so on."""
+        return cls(min(outline[::2]), min(outline[1::2]), max(outline[::2]), max(outline[1::2]))
+
+    def rotated(self, degrees: float) -> "Box":
+        """Of a box in pixels, the upright one that holds it once it is turned about its centre."""
+        if not degrees:
+            return self
+        cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+        width, height = self.right - self.left, self.bottom - self.top
+        wider, taller = (width * cos + height * sin - width) / 2, (width * sin + height * cos - height) / 2
+        return Box(self.left - wider, self.top - taller, self.right + wider, self.bottom + taller)
+
     def clipped(self) -> "Box | None":
         """Of a box in shares, the part that is inside the photo, if there is one."""
         box = Box(*(min(max(edge, 0.0), 1.0) for edge in self))

@@ -2,89 +2,92 @@
 
 import json
 import logging
-import math
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path, PureWindowsPath
+import mmap
+import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from fbn_runtime.data.annotations import Annotation, Entry, blaming, numbers, sides, to_scenes
 from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.exports import Locator, split_named
 from fbn_runtime.data.names import class_name
-from fbn_runtime.data.scenes import Label, Scene, Scenes, read_text
+from fbn_runtime.data.scenes import Scenes, read_text
 from fbn_runtime.errors import FbnError
 
 PARTS = ("images", "categories", "annotations")
 
-log = logging.getLogger("fbn")
+
+def is_coco(path: Path) -> bool:
+    """By a name that only COCO files have, or else by its keys. Parsing a large one takes many seconds."""
+    if re.fullmatch(r".*\.coco|instances.*|annotations", path.stem.lower()):
+        return True
+    with (
+        suppress(OSError, ValueError),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        return all(content.find(key) >= 0 for key in (b'"bbox"', b'"category_id"', b'"file_name"'))
+    return False
 
 
 def read_json(path: Path) -> Scenes:
     try:
-        # Outlines are most of a file, and would take gigabytes.
-        content = json.loads(read_text(path), object_hook=lambda entry: (entry.pop("segmentation", None), entry)[1])
+        content = json.loads(read_text(path), object_hook=_without_outline)
     except json.JSONDecodeError as error:
         raise FbnError(f"{path}, line {error.lineno}: this is not JSON ({error.msg}).") from error
     if not isinstance(content, dict) or not all(isinstance(content.get(part), list) for part in PARTS):
         raise FbnError(f"{path} is not in COCO's format; expected the lists {', '.join(PARTS)}.")
+    is_label_studio = isinstance(info := content.get("info"), dict) and info.get("contributor") == "Label Studio"
 
-    names, images = {}, {}
-    for number, entry in enumerate(content["categories"]):
-        with _blaming(path, "categories", number):
-            names[str(entry["id"])] = class_name(str(entry["name"]))
-    for number, entry in enumerate(content["images"]):
-        with _blaming(path, "images", number):
-            scale = 1 / _side(entry["width"]), 1 / _side(entry["height"])
-            images[str(entry["id"])] = PureWindowsPath(entry["file_name"]).as_posix(), scale
-    found: defaultdict[tuple[str, bool], dict[Label, None]] = defaultdict(dict)
-    for number, entry in enumerate(content["annotations"]):
-        with _blaming(path, "annotations", number):
-            image, kind, box = str(entry["image_id"]), str(entry["category_id"]), _box(entry["bbox"])
+    # These files are mostly one line long, so an item goes by its place in its list.
+    names, written, entries = {}, {}, {}
+    for number, item in enumerate(content["categories"]):
+        with blaming(f"{path}, categories[{number}]"):
+            names[str(item["id"])] = class_name(str(item["name"]))
+    for number, item in enumerate(content["images"]):
+        with blaming(f"{path}, images[{number}]"):
+            written[str(item["id"])] = str(item["file_name"])
+            entries[str(item["id"])] = Entry(path, sides(item.get("width"), item.get("height")))
+    for id, image in zip(written, _images(path, list(written.values())), strict=True):
+        entries[id].path = image
+    for number, item in enumerate(content["annotations"]):
+        with blaming(where := f"{path}, annotations[{number}]"):
+            image_id, kind, box = str(item["image_id"]), str(item["category_id"]), _box(item)
             if kind not in names:
                 raise ValueError(f"no category has the id {kind}")
-            if image not in images:
-                log.warning("Skipped %s, annotations[%d]: no image has the id %s.", path, number, image)
-            elif inside := box.scaled(*images[image][1]).clipped():
-                found[image, bool(entry.get("iscrowd"))][Label(names[kind], inside)] = None
-            else:
-                log.warning("Skipped %s, annotations[%d]: the box has no area inside the image.", path, number)
-
-    folder = _image_folder(path, [name for name, _ in images.values()])
-    scenes = [Scene(folder / name, tuple(found[id, False]), tuple(found[id, True])) for id, (name, _) in images.items()]
-    return Scenes(tuple(dict.fromkeys(names.values())), scenes)
+            if not (entry := entries.get(image_id)):
+                logging.getLogger("fbn").warning("Skipped %s: no image has the id %s.", where, image_id)
+                continue
+            # Label Studio gives rectangles in the upright photo, but scales outlines to the sides that it lists.
+            listed = entry.sides if is_label_studio and item.get("segmentation") else None
+            entry.annotations.append(Annotation(where, names[kind], box, bool(item.get("iscrowd")), listed))
+    return Scenes(tuple(dict.fromkeys(names.values())), to_scenes(list(entries.values()), is_label_studio))
 
 
-@contextmanager
-def _blaming(path: Path, part: str, number: int) -> Iterator[None]:
-    """These files are mostly one line long, so an entry goes by its place in its list."""
-    try:
-        yield
-    except KeyError as error:
-        raise FbnError(f"{path}, {part}[{number}]: it has no {error}.") from error
-    except (FbnError, TypeError, ValueError) as error:
-        raise FbnError(f"{path}, {part}[{number}]: {str(error).removesuffix('.')}.") from error
+def _without_outline(item: dict[str, Any]) -> dict[str, Any]:
+    """Outlines are most of a file, and would take gigabytes."""
+    if item.get("segmentation"):
+        item["segmentation"] = True
+    return item
 
 
-def _side(value: Any) -> float:
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"a side is {value!r}; expected its length in pixels")
-    return float(value)
+def _box(item: dict[str, Any]) -> Box:
+    values = numbers(item["bbox"]) if isinstance(item["bbox"], list) else []
+    if len(values) != 4 or min(values[2:]) < 0:
+        raise ValueError(f"bbox is {item['bbox']!r}; expected [left, top, width, height] in pixels")
+    left, top, width, height = values
+    box, attributes = Box(left, top, left + width, top + height), item.get("attributes")
+    return box.rotated(*numbers([attributes.get("rotation", 0)])) if isinstance(attributes, dict) else box  # CVAT's
 
 
-def _box(values: Any) -> Box:
-    numbers = [float(value) for value in values] if isinstance(values, list) else []
-    if len(numbers) != 4 or not all(map(math.isfinite, numbers)) or min(numbers[2:]) < 0:
-        raise ValueError(f"bbox is {values!r}; expected [left, top, width, height] in pixels")
-    left, top, width, height = numbers
-    return Box(left, top, left + width, top + height)
-
-
-def _image_folder(path: Path, names: list[str]) -> Path:
-    """Beside the file, or where COCO, CVAT and Label Studio put them."""
-    here, split = path.parent, path.stem.rpartition("_")[2]
-    above = here.parent if here.name else Path("..")
-    places = (here, here / "images", here / split, above / split, above / "images" / split, above / "images")
-    for place in places:
-        if not names or any((place / name).is_file() for name in names[:100]):
-            return place
-    raise FbnError(f"The images of {path} are missing: {names[0]} is not beside it, or in images/ or ../{split}/.")
+def _images(path: Path, names: list[str]) -> list[Path]:
+    """Beside the file, or where COCO, CVAT, FiftyOne and Label Studio put them."""
+    locator, subset = Locator(), path.stem.rpartition("_")[2]
+    subsets = dict.fromkeys([subset, path.stem.removeprefix("instances_"), split_named(path.stem) or subset])
+    below = [*(f"{above}{name}" for name in subsets for above in ("", "images/")), "images", "data"]
+    folders = locator.folders(path.parent, [".", *below, *(f"../{name}" for name in below), ".."])
+    found = locator.find_all(names, folders)
+    if names and not any(found):
+        raise FbnError(f"The images of {path} are missing: {names[0]} is not beside it, or in images/ or ../{subset}/.")
+    return [image or path.parent / name for image, name in zip(found, names, strict=True)]

@@ -3,9 +3,12 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from fbn_runtime.data.exports import is_split
 from fbn_runtime.data.names import class_name, natural_order
 from fbn_runtime.errors import FbnError
 
@@ -13,9 +16,14 @@ SUFFIXES = tuple(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif mpo png apng webp tif tiff bmp gif ppm pgm pbm pnm jp2 avif heic heif hif".split()  # noqa: SIM905
 )
+VIDEO_SUFFIXES = (".3gp", ".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv")
 # Hidden on the systems that make them, though their names have no leading dot.
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 _HELD_OUT = ("test", "val", "valid", "validation")
+_EXPORTED = re.compile(r"(jpeg|png)?_?(images?|imgs?)_?\d*|obj_.+_data", re.IGNORECASE)  # where tools put photos
+_TABLES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".xml", ".yaml", ".yml", ".xlsx", ".mat", ".parquet")
+
+log = logging.getLogger("fbn")
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]], suffixes: tuple[str, ...] = SUFFIXES) -> Iterator[Path]:
@@ -27,12 +35,57 @@ def find_images(paths: Iterable[str | os.PathLike[str]], suffixes: tuple[str, ..
             yield path
 
 
+def find_photos(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
+    """`find_images`, with a notice at the end of the clips that were among them."""
+    clips: list[Path] = []
+    yield from _photos(paths, clips)
+    _note_clips(clips)
+
+
+def _photos(paths: Iterable[str | os.PathLike[str]], clips: list[Path]) -> Iterator[Path]:
+    for path in map(Path, paths):
+        for file in find_images([path], SUFFIXES + VIDEO_SUFFIXES):
+            if file != path and file.suffix.lower() in VIDEO_SUFFIXES:
+                clips.append(file)
+            else:
+                yield file
+
+
+def _note_clips(clips: Sequence[Path]) -> None:
+    if clips:
+        which = f"the video {clips[0]}" if len(clips) == 1 else f"{len(clips)} videos, such as {clips[0]}"
+        log.warning("Skipped %s: only photos are read here. `fbn-edge watch FILE` reads a video.", which)
+
+
 def require_images(paths: Sequence[Path]) -> Iterator[Path]:
-    """`find_images`, which must find one."""
-    images = find_images(paths)
+    """`find_photos`, which must find one."""
+    images = find_photos(paths)
     if (first := next(images, None)) is None:
         raise FbnError(f"There are no images in {', '.join(map(str, paths))}.")
     return itertools.chain([first], images)
+
+
+def files_in(folder: Path, endings: tuple[str, ...], depth: int = 0, *, exact: bool = False) -> Iterator[Path]:
+    """Those whose names end so in any case, down to `depth` sub-folders. With `exact`, only a suffix is an ending."""
+    for entry in _scan(folder, lambda entry: entry.name.lower().endswith(endings) and entry.is_file()):
+        if not exact or entry.name.lower() in endings or entry.suffix.lower() in endings:
+            yield entry
+    for below in subfolders(folder) if depth else ():
+        yield from files_in(below, endings, depth - 1, exact=exact)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [path for path in _scan(folder, os.DirEntry.is_dir) if not _leads_up(path)]
+
+
+def _scan(folder: Path, is_wanted: Callable[[os.DirEntry[str]], bool]) -> list[Path]:
+    """Far quicker than `_entries` where few are wanted among many photos."""
+    names = []
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(OSError):
+                names += [entry.name] * (_is_shown(entry.name) and is_wanted(entry))
+    return [folder / name for name in sorted(names, key=natural_order)]
 
 
 def _walk(folder: Path, seen: set[Path], suffixes: tuple[str, ...]) -> Iterator[Path]:
@@ -50,12 +103,16 @@ def _walk(folder: Path, seen: set[Path], suffixes: tuple[str, ...]) -> Iterator[
 
 def _entries(folder: Path) -> Iterator[Path]:
     """What a file manager shows, less links that lead back up."""
-    names = [name for name in os.listdir(folder) if name[0] != "." and name not in _SYSTEM_FOLDERS]  # noqa: PTH208
-    names.sort(key=natural_order)
-    for name in names:
-        path = folder / name
-        if not path.is_symlink() or not folder.resolve().is_relative_to(os.path.realpath(path)):
-            yield path
+    names = sorted(filter(_is_shown, os.listdir(folder)), key=natural_order)  # noqa: PTH208
+    return (path for name in names if not _leads_up(path := folder / name))
+
+
+def _is_shown(name: str) -> bool:
+    return name[0] != "." and name not in _SYSTEM_FOLDERS
+
+
+def _leads_up(path: Path) -> bool:
+    return path.is_symlink() and path.parent.resolve().is_relative_to(os.path.realpath(path))
 
 
 def _is_image(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> bool:
@@ -95,15 +152,32 @@ def class_folders(root: str | os.PathLike[str], split: str = "train") -> dict[st
 
     classes: dict[str, list[Path]] = {}
     left_out = []
+    clips: list[Path] = []
     for path in _entries(root):
-        if path.is_dir() and (images := list(find_images([path]))):
+        if path.is_dir() and (images := list(_photos([path], clips))):
             classes.setdefault(class_name(path.name), []).extend(images)
         elif path.is_dir():
             left_out.append(f"{path}: it holds no images")
         elif _is_image(path):
             left_out.append(f"{path}: it is in no class folder")
+        elif _is_image(path, VIDEO_SUFFIXES):
+            clips.append(path)
+    _note_clips(clips)
+    _refuse_export(root, classes)
     if not classes:
         raise FbnError(f"{root} has no sub-folder with images; expected one for each class, named after it.")
     for notice in left_out:
-        logging.getLogger("fbn").warning("Skipped %s.", notice)
+        log.warning("Skipped %s.", notice)
     return {name: classes[name] for name in sorted(classes, key=natural_order)}
+
+
+def _refuse_export(root: Path, classes: dict[str, list[Path]]) -> None:
+    """Folders with names like images/, or only train/ and test/, are no classes if a file may hold their labels."""
+    if names := list(classes) if all(map(is_split, classes)) else list(filter(_EXPORTED.fullmatch, classes)):
+        captions = {image.with_suffix(".txt") for images in classes.values() for image in images}
+        for file in files_in(root, _TABLES, depth=2):
+            if file not in captions and not file.name.lower().startswith(("readme", "licen")):
+                raise FbnError(
+                    f"{root} seems to be a label export, and fbn does not read {file}. Export it as COCO, YOLO or "
+                    f"Pascal VOC. If {names[0]} is a class, move that file out."
+                )

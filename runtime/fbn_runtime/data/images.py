@@ -93,6 +93,17 @@ def size_of(content: bytes) -> tuple[int, int]:
         return _open(io.BufferedReader(io.BytesIO(content))).size
 
 
+def read_header(path: Path) -> tuple[tuple[int, int], int]:
+    """The photo's upright width and height, and its EXIF orientation if that swaps them, or else 1."""
+    with _explained(), path.open("rb") as file:
+        image, orientation = _open(file), 1
+        with suppress(Exception):
+            orientation = Image.Image.getexif(image)[ExifTags.Base.Orientation]  # a PNG's own method decodes it
+        if _UPRIGHT.get(orientation) not in _SIDEWAYS:
+            return image.size, 1
+        return image.size if image.format == "TIFF" else image.size[::-1], orientation  # Pillow turns a TIFF itself
+
+
 @contextmanager
 def _explained() -> Iterator[None]:
     try:

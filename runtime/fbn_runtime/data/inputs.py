@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from fbn_runtime.data.crops import Boxed
-from fbn_runtime.data.folders import find_images
+from fbn_runtime.data.folders import find_photos
 from fbn_runtime.data.images import ImageSource, path_of
 
 Images: TypeAlias = ImageSource | Boxed | Iterable[ImageSource | Boxed]
@@ -34,7 +34,7 @@ def each_image(images: Images) -> Iterator[ImageSource | Boxed]:
         if is_stream and isinstance(source, Boxed):
             yield replace(source, image=_copied(source.image))
         elif isinstance(source, str | os.PathLike):
-            yield from find_images([source])
+            yield from find_photos([source])
         else:
             yield _copied(source) if is_stream else source
 

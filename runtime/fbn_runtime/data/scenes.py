@@ -1,9 +1,11 @@
 """Photos with labelled boxes, whichever format they came in."""
 
+import codecs
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.errors import FbnError
@@ -36,6 +38,7 @@ class Scenes(NamedTuple):
 
     names: tuple[str, ...]
     scenes: list[Scene]
+    numbered: bool = False  # no file names the classes, so `names` are their numbers
 
 
 def labelled(names: Iterable[str], scenes: Iterable[Scene]) -> list[str]:
@@ -49,3 +52,24 @@ def read_text(path: Path) -> str:
         return path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise FbnError(f"{path} is not UTF-8 text. Save it as that.") from error
+
+
+def read_xml(path: Path) -> ElementTree.Element:
+    try:
+        return ElementTree.parse(path).getroot()
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise FbnError(f"{path} is not XML in UTF-8 ({error}).") from error
+
+
+def start_of(path: Path, size: int = 4096) -> bytes:
+    """Its first ASCII characters, to tell its format by; none if it is no file that can be read.
+
+    Those of UTF-16 too, so that such a file is refused, and not passed over.
+    """
+    try:
+        if not path.is_file():
+            return b""
+        with path.open("rb") as file:
+            return file.read(size).translate(None, b"\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16)
+    except OSError:
+        return b""

@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from fbn_runtime.console import Progress
-from fbn_runtime.data.folders import SUFFIXES, find_images
+from fbn_runtime.data.folders import SUFFIXES, VIDEO_SUFFIXES, find_images
 from fbn_runtime.errors import FbnError
 from fbn_runtime.live.frames import Feed, Frame
 from fbn_runtime.live.sources import Source
 from fbn_runtime.preprocessing import Preprocessing, is_blank, load_opencv
 
-VIDEO_SUFFIXES = (".3gp", ".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv")
 FRAME_SECONDS = 1  # frames that are closer than this teach the same
 
 

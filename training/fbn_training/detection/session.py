@@ -12,10 +12,9 @@ from torch.nn import functional
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.boxes import WHOLE, box_iou
 from fbn_runtime.data.crops import Boxed
-from fbn_runtime.data.datasets import has_boxes, read_scenes
+from fbn_runtime.data.datasets import boxes_for, has_boxes, read_scenes
 from fbn_runtime.data.images import read_image
 from fbn_runtime.data.scenes import Label, Scene
-from fbn_runtime.data.yolo import boxes_for
 from fbn_runtime.finders.detector import sheet
 from fbn_runtime.gallery.photos import box_of, cut_out
 from fbn_runtime.head.base import BaseStatistics
