@@ -30,7 +30,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option(
     "--precision",
     type=click.Choice(["fp32", "fp16", "int8"]),
-    help="[default: FP16 on a GPU, FP32 on a CPU]",
+    help="[default: FP32, which a GPU runs in FP16, and a CPU a transformer in INT8]",
 )
 @click.option(
     "--lowering",
