@@ -17,7 +17,7 @@ from fbn_runtime.errors import FbnError
 
 LEAST_BYTES = 16 << 20  # a smaller graph is optimised in the time that its probes take
 KEPT = 3  # models
-VERSION = 2  # of what an entry holds, and of the rewrite to INT8
+VERSION = 3  # of what an entry holds, and of the rewrite to INT8
 GRAPH = "graph.onnx"
 
 

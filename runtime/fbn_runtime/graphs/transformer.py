@@ -22,7 +22,9 @@ def to_dynamic_int8(model: ModelProto) -> ModelProto | None:
         return None
     for node in rewrite.all("Erf"):
         rewrite.fuse_gelu(node)
-    for node in rewrite.all("MatMul"):
+    linears = [node for node in rewrite.all("MatMul") if rewrite.constants.get(node.input[1], np.empty(0)).ndim == 2]
+    del linears[2:4]  # the first block's MLP has extreme channels, and every later block would amplify its error
+    for node in linears:
         rewrite.quantise_linear(node)
     model = rewrite.finish()
     model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
@@ -78,10 +80,7 @@ class _Rewrite(Draft):
 
     def quantise_linear(self, product: NodeProto) -> None:
         """A product with constant weights, with the bias and the layer scale that may follow it."""
-        weights = self.constants.get(product.input[1])
-        if weights is None or weights.ndim != 2:
-            return
-        integers, steps = round_weights(weights)
+        integers, steps = round_weights(self.constants[product.input[1]])
         last, bias = product, np.zeros_like(steps)
         for op_type in ("Add", "Mul"):
             reader = self.only_reader(last.output[0], op_type)
@@ -90,7 +89,23 @@ class _Rewrite(Draft):
                 steps, bias = (steps, terms) if op_type == "Add" else (steps * terms, bias * terms)
         parts = {"weights": integers, "steps": steps, "zero_point": np.array(0, np.int8), "bias": bias}
         names = [self.add_constant(f"{last.output[0]}/{name}", value) for name, value in parts.items()]
-        _overwrite(last, "DynamicQuantizeMatMul", [product.input[0], *names])
+        source, output = product.input[0], last.output[0]
+        if self._writers[source].op_type != "Gelu":
+            _overwrite(last, "DynamicQuantizeMatMul", [source, *names])
+            return
+        # After GELU a few tokens are far louder than the rest, so each is scaled to its own peak, and back.
+        axis = self.add_constant("last_axis", np.array([-1], np.int64))
+        least = self.add_constant("least_peak", np.array(0.2, np.float32))  # GELU goes down to −0.17
+        top, peak, even, small, scaled = (f"{output}/{name}" for name in ("top", "peak", "even", "small", "scaled"))
+        place = self.nodes.index(last)
+        self.nodes[place : place + 1] = [
+            helper.make_node("ReduceMax", [source, axis], [top]),
+            helper.make_node("Max", [top, least], [peak]),
+            helper.make_node("Div", [source, peak], [even]),
+            helper.make_node("DynamicQuantizeMatMul", [even, *names[:-1]], [small], domain=DOMAIN),
+            helper.make_node("Mul", [small, peak], [scaled]),
+            helper.make_node("Add", [scaled, names[-1]], [output]),
+        ]
 
     def _chain(self, node: NodeProto, *op_types: str) -> list[NodeProto]:
         """The nodes of `op_types` that follow `node` with no branch, or none."""
