@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import timm
 
 from fbn_export import sources
 from fbn_export.parity import largest_error
@@ -18,8 +19,10 @@ from fbn_runtime.errors import FbnError
 from fbn_runtime.gpu import library
 from fbn_runtime.gpu.engines import cached_engine
 from fbn_runtime.graphs.bank import has_banks
+from fbn_runtime.head.reference import READY
 from fbn_training.checkpoint import Checkpoint
 from tests.banks import needs
+from tests.bundles import save_photos
 
 
 def in_new_process(folder, *arguments, without=()):
@@ -69,6 +72,27 @@ def test_timm_network_without_images_is_checked_on_generated_ones(timm_bundle, n
     export = timm_bundle(name)
     assert export.parity.error < 1e-4 and "generated" in export.parity.images
     assert (export.bundle.base, export.bundle.source) == (None, f"timm:{name}")
+
+
+def test_strangers_give_a_bundle_a_reference_that_later_exports_keep(export, bundle_file, tmp_path):
+    for kind in range(60):
+        save_photos(tmp_path / "things" / str(kind), f"thing {kind}", 1)
+    assert "--strangers DIR" in export(bundle_file).stdout and not Bundle.load("model.fbn").reference
+    assert_refused(export("model.fbn", "--strangers", "things/0"), 1, "has 1 usable photo; expected 50")
+    assert "--strangers DIR" not in export("model.fbn", "--strangers", "things").stdout
+    export("model.fbn", "--precision", "fp16", "--out", "half.fbn")
+    first, half = Bundle.load("model.fbn"), Bundle.load("half.fbn")
+    assert first.base_classes and first.reference.deviation == half.reference.deviation > 0
+
+
+@pytest.mark.parametrize("name", READY)
+def test_a_ready_model_is_its_timm_network(export, name, monkeypatch):
+    def offline(name, **_):
+        raise OSError(f"no network to fetch {name}")
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    assert_refused(export(name), 1, f"no network to fetch {READY[name].removeprefix('timm:')}")
+    assert_refused(export(), 1, f"fbn-export {name}")
 
 
 def test_base_folder_gives_a_bundle_its_classes(export, timm_bundle, base):

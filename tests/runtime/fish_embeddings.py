@@ -2,6 +2,7 @@
 
 They are MobileNetV4-S's, of reef fish from Fish4Knowledge (Huang, Boom and Fisher) and of everyday objects from
 Caltech-101 (Fei-Fei, Fergus and Perona; CC BY 4.0). To be small, they keep two views, one channel in five, and 8 bits.
+Twelve kinds of object keep every channel, so that the packaged reference fits them.
 To make them again: python -m tests.runtime.fish_embeddings MOBILENET.fbn FISH23 EVERYDAY
 """
 
@@ -29,16 +30,23 @@ def load():
     return train, test, parts["everyday"]
 
 
+def load_objects():
+    """(kinds, photos, views, D)."""
+    with np.load(FILE) as arrays:
+        return unit(arrays["objects"].astype(np.float32))
+
+
 def make(model, fish, everyday):
     bundle = Bundle.load(model)
     embed = open_backend("cpu-exact", bundle).embed
 
-    def small(paths, most, views):
-        vectors = embed_views(embed, bundle.preprocessing.read_all(spread(paths, most))[0], views)[..., ::5]
+    def small(paths, most, views, step=5):
+        vectors = embed_views(embed, bundle.preprocessing.read_all(spread(paths, most))[0], views)[..., ::step]
         return np.rint(255 * vectors / vectors.max(-1, keepdims=True)).astype(np.uint8)
 
     train, test = (class_folders(fish, split) for split in ("train", "test"))
     parts = {"everyday": small(list(find_images([everyday])), 100, 1)}
+    parts["objects"] = np.stack([small(paths, 10, 2, 1) for paths in list(class_folders(everyday).values())[:48:4]])
     for number, name in enumerate(Path(fish, "classes.txt").read_text().splitlines()):
         parts[f"test {number:02}"] = small(test[name], 20, 1)
         if number < BASE + ENROLLED:

@@ -94,7 +94,7 @@ def cases(data: Data) -> dict[str, Callable[[Generator], Trial]]:
         return Trial({name: fish.shots(name, SHOTS, random) for name in new}, fish.queries | everyday.queries, base)
 
     def five_fish(random: Generator, corrected: bool = False) -> Trial:
-        trial = draw(fish.only(list(base)), min(5, len(base)), SHOTS, random)
+        trial = draw(fish.only(list(base)), 5, SHOTS, random)
         queries = {name: fish.queries[name] for name in trial.shots} | everyday.queries
         lessons = {name: spread(base[name], CORRECTIONS) for name in trial.shots if corrected}
         return replace(trial, queries=queries, lessons=lessons)
@@ -129,7 +129,8 @@ def cases(data: Data) -> dict[str, Callable[[Generator], Trial]]:
 def draw(
     photos: Photos, classes: int, shots: int, random: Generator, negatives: int = 0, base: Classes | None = None
 ) -> Trial:
-    """So many random classes. The rest are strangers, of which `negatives` photos each must get no label."""
+    """So many random classes, or all but one. The rest are strangers, of which `negatives` photos each must get no label."""
+    classes = min(classes, len(photos.pool) - 1)
     names = [str(name) for name in random.permutation(np.array(list(photos.pool)))]
     known = {name: photos.shots(name, shots, random) for name in names[:classes]}
     others = [shot for name in names[classes:] for shot in photos.shots(name, negatives, random)]

@@ -15,7 +15,9 @@ from fbn_runtime.console import Command, echo
 @click.command(cls=Command, context_settings={"show_default": True})
 @click.option("--data", type=PATH, required=True, metavar="DIR", help="Holds everyday/, grocery/ and fish23/.")
 @click.option("--model", type=PATH, default="model.fbn", envvar="FBN_MODEL", help="Any base classes must be fish23's.")
-@click.option("--draws", type=click.IntRange(1), default=30, help="Of the classes and their shots.")
+@click.option(
+    "--draws", type=click.IntRange(1), default=20, help="Of the classes and their shots; more for one or two classes."
+)
 @click.option("--base-photos", type=click.IntRange(10), default=100, help="Of each fish, if the model has no base.")
 @click.option("--only", metavar="WORDS", default="", help="Run the cases whose names have these words.")
 @click.option("--validate", is_flag=True, help="Use the classes that settings are chosen on.")

@@ -29,8 +29,8 @@ def measure(
     method: Method, case: Callable[[np.random.Generator], Trial], embedder: Embedder, draws: int
 ) -> dict[str, float]:
     """Per cent of known objects `kept` and named `right`, and of strangers `admitted`, as a mean over draws."""
-    figures = []
-    for seed in range(draws):
+    figures, first = [], case(np.random.default_rng(0))
+    for seed in range(draws * max(5 // len(first.shots | first.base), 1)):  # one class says little in one draw
         trial = _corrected(method, case(np.random.default_rng(seed)), embedder)
         truth, labels = _ask(method, trial, trial.queries, embedder)
         known = np.array([name in trial.shots or name in trial.base for name in truth])

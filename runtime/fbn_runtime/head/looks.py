@@ -21,6 +21,7 @@ COUNTED = 20  # shots of a look that are searched for near-copies; no threshold 
 
 # The radius of a look that is far from all that the model knows, as a multiple of its own spread in 1 − cosine.
 RADIUS_OF_VIEWS = 4.3  # for one or two shots, from the spread of each one's views: it keeps about half
+RADIUS_OF_MIRRORS = 35.0  # the same, where the only views are a photo and its mirror image
 RADIUS, RADIUS_OF_FEW = 1.35, 3.0  # for n shots, from their spread: the first plus the second / n^1.5 keeps about 85%
 LEAST_RADIUS = 0.01  # a network may give all views one vector
 
@@ -144,7 +145,8 @@ def _bisect(points: np.ndarray) -> np.ndarray:
 def _radius(placed: np.ndarray, direction: np.ndarray) -> float:
     """From (shots, views, D). The median shot decides, so that an odd one cannot; of two, neither may."""
     if len(placed) < 3:
-        radius = RADIUS_OF_VIEWS * (1 - np.linalg.norm(placed.mean(1), axis=1).mean())
+        times = RADIUS_OF_VIEWS if placed.shape[1] > 2 else RADIUS_OF_MIRRORS
+        radius = times * (1 - np.linalg.norm(placed.mean(1), axis=1).mean())
     else:
         radius = (RADIUS + RADIUS_OF_FEW / len(placed) ** 1.5) * np.median(1 - (placed @ direction).mean(1))
     return max(float(radius), LEAST_RADIUS)

@@ -4,6 +4,7 @@ As a script, `opencv.py GRAPH SAVED.npz PHOTO...` prints each photo's label. Wit
 prints its port.
 """
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -61,6 +62,7 @@ class Pipeline:
 
 
 def onnx_network(graph: Path) -> Network:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
