@@ -129,7 +129,7 @@ def cases(data: Data) -> dict[str, Callable[[Generator], Trial]]:
 def draw(
     photos: Photos, classes: int, shots: int, random: Generator, negatives: int = 0, base: Classes | None = None
 ) -> Trial:
-    """So many random classes, or all but one. The rest are strangers, of which `negatives` photos each must get no label."""
+    """So many random classes, or all but one. The rest are strangers, with so many "not this" photos each."""
     classes = min(classes, len(photos.pool) - 1)
     names = [str(name) for name in random.permutation(np.array(list(photos.pool)))]
     known = {name: photos.shots(name, shots, random) for name in names[:classes]}
