@@ -67,6 +67,13 @@ def test_every_form_of_an_image_gives_one_embedding(fbn, tmp_path):
     assert fbn.embed([]).shape == (0, 48)
 
 
+def test_a_long_job_gives_the_vectors_of_a_short_one(fbn):
+    """From its ninth batch on, each image has a thread of its own."""
+    np.testing.assert_allclose(
+        fbn.embed(photos("cod", 7) * 14), np.tile(fbn.embed(photos("cod", 7)), (14, 1)), atol=1e-6
+    )
+
+
 def test_a_camera_may_reuse_its_buffer(fbn):
     def frames(buffer):
         for query in QUERIES:

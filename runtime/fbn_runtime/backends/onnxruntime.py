@@ -1,8 +1,11 @@
 """The graph on ONNX Runtime: on the CPU, or on a GPU through onnxruntime-gpu."""
 
+import itertools
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +20,8 @@ _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # The two constants that are the zero point of every activation in an INT8 graph. The second follows a ReLU.
 SIGNED_ZERO, UNSIGNED_ZERO = "zero_point/signed", "zero_point/unsigned"
 NARROW_WEIGHTS = "within_7_bits"  # ends the names of such weights; the first releases used all 8
+SMALL_BYTES = 16 << 20  # of a graph that is worth a second session, in time and in memory
+LONG_JOB = 8  # full batches, by when that session would have paid for itself
 
 
 class OnnxRuntimeBackend:
@@ -54,30 +59,34 @@ class OnnxRuntimeBackend:
         if save_to:  # with the weights in a file of their own, which is then mapped and not copied
             options.optimized_model_filepath = str(save_to)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-        try:
-            self._session = onnxruntime.InferenceSession(
-                graph,
-                options,
-                providers=[(provider, {"use_tf32": "0"} if device == "cuda" else {})],
-                disabled_optimizers=["QDQPropagationTransformer"],  # it hands float pools to a slow integer kernel
-                enable_fallback=False,
-            )
-        except Exception as error:  # its exceptions share no base
-            raise FbnError(f"ONNX Runtime cannot load the graph: {error}") from error
+        self._session = _open_session(graph, options, device)
         if provider not in self._session.get_providers():  # it drops to the CPU with only a warning
             raise FbnError("ONNX Runtime could not start CUDA; check the driver, CUDA and cuDNN.")
-        self._session.disable_fallback()  # 1.19 ignores the argument above
         self._outputs = [output.name for output in self._session.get_outputs()]
+        is_small = device == "cpu" and isinstance(graph, bytes) and len(graph) < SMALL_BYTES and not save_to
+        self._spare = (graph, options) if is_small and usable_cores() > 1 else None
+        self._full_batches = itertools.count(1)
 
     def embed(self, pixels: np.ndarray) -> np.ndarray:
         batches = (pixels[start : start + self.batch] for start in range(0, len(pixels), self.batch))
-        return np.concatenate([self.run({"images": batch})[self._outputs[0]] for batch in batches])
+        return np.concatenate([self._embed(batch) for batch in batches])
 
     def run(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        try:
-            return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))
-        except Exception as error:
-            raise FbnError(f"ONNX Runtime cannot run the graph: {error}") from error
+        return dict(zip(self._outputs, _run(self._session, inputs), strict=True))
+
+    def _embed(self, batch: np.ndarray) -> np.ndarray:
+        if self._spare and len(batch) == self.batch and next(self._full_batches) > LONG_JOB:
+            session, pool = self._side_by_side
+            return np.concatenate(list(pool.map(lambda image: _run(session, {"images": image[None]})[0], batch)))
+        return _run(self._session, {"images": batch})[0]
+
+    @cached_property
+    def _side_by_side(self) -> tuple[Any, ThreadPoolExecutor]:
+        """A thread for each image. A small network's layers are too short for threads to share without waiting."""
+        assert self._spare
+        graph, options = self._spare
+        options.intra_op_num_threads = 1
+        return _open_session(graph, options, "cpu"), ThreadPoolExecutor(min(usable_cores(), self.batch))
 
 
 def load_onnxruntime(device: str = "cpu") -> ModuleType:
@@ -89,6 +98,28 @@ def load_onnxruntime(device: str = "cpu") -> ModuleType:
         package = "onnxruntime-gpu" if device == "cuda" else "onnxruntime"
         raise FbnError(f"ONNX Runtime is not installed (pip install {package}).") from error
     return onnxruntime
+
+
+def _open_session(graph: bytes | Path, options: Any, device: str) -> Any:
+    try:
+        session = load_onnxruntime(device).InferenceSession(
+            graph,
+            options,
+            providers=[(_PROVIDERS[device], {"use_tf32": "0"} if device == "cuda" else {})],
+            disabled_optimizers=["QDQPropagationTransformer"],  # it hands float pools to a slow integer kernel
+            enable_fallback=False,
+        )
+    except Exception as error:  # its exceptions share no base
+        raise FbnError(f"ONNX Runtime cannot load the graph: {error}") from error
+    session.disable_fallback()  # 1.19 ignores the argument above
+    return session
+
+
+def _run(session: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    try:
+        return session.run(None, inputs)
+    except Exception as error:
+        raise FbnError(f"ONNX Runtime cannot run the graph: {error}") from error
 
 
 def _session_options(onnxruntime: ModuleType) -> Any:
