@@ -30,7 +30,8 @@ def measure(
 ) -> dict[str, float]:
     """Per cent of known objects `kept` and named `right`, and of strangers `admitted`, as a mean over draws."""
     figures, first = [], case(np.random.default_rng(0))
-    for seed in range(draws * max(5 // len(first.shots | first.base), 1)):  # one class says little in one draw
+    repeats = 1 if first.negatives else max(5 // len(first.shots | first.base), 1)  # one class says little in a draw
+    for seed in range(draws * repeats):
         trial = _corrected(method, case(np.random.default_rng(seed)), embedder)
         truth, labels = _ask(method, trial, trial.queries, embedder)
         known = np.array([name in trial.shots or name in trial.base for name in truth])

@@ -14,13 +14,13 @@ from fbn_runtime.head.looks import Look, Space
 from fbn_runtime.head.open_set import (
     KEEP,
     MAX_LOGIT,
-    NEGATIVE_ODDS,
     Expectation,
     Rule,
     confidence,
     contenders,
     expect,
     least_margin,
+    negative_margin,
     stranger_margin,
 )
 from fbn_runtime.head.prototypes import Ranking, Table
@@ -150,7 +150,7 @@ class Head:
             margins[0] = [stranger_margin(*pair, self.space.reference, classes, self._floor) for pair in pairs]
         if self._negatives.size:
             here, there = dot_rows(whitened, self._negatives[0], False), dot_rows(placed, self._negatives[1], False)
-            margins[1] = NEGATIVE_ODDS * (ranking.scores[:, 0] - here.max(1) + cosines - there.max(1)) / 2
+            margins[1] = negative_margin(ranking.scores[:, 0] - here.max(1), cosines - there.max(1))
         return margins
 
     @cached_property

@@ -15,13 +15,15 @@ MAX_LOOKS = 8
 ALIKE = 4.5  # deviations of the reference; two groups of shots whose means are less alike are two looks
 SPLIT_STEPS = 5  # of 2-means, which has settled by then
 FAR = 1.5  # shots are far from some photos at this many times those photos' own mean squared distance from their mean
-NEAR_COPY = 0.75  # squared distance, as a share of the variance among a photo's own views
+NEAR_COPY = (
+    1.5  # squared distance, as a multiple of `_view_variance`; a burst's lie under 1.2, and other photos' over 2
+)
+MIRROR = 8.0  # six views vary so many times more than a photo and its mirror image alone
 VIEW_WEIGHTS = np.array([2, 2, 1, 1, 1, 1], np.float32)  # in a look's direction, as most queries are upright
 COUNTED = 20  # shots of a look that are searched for near-copies; no threshold tells more from that many
 
 # The radius of a look that is far from all that the model knows, as a multiple of its own spread in 1 − cosine.
-RADIUS_OF_VIEWS = 4.3  # for one or two shots, from the spread of each one's views: it keeps about half
-RADIUS_OF_MIRRORS = 35.0  # the same, where the only views are a photo and its mirror image
+RADIUS_OF_VIEWS = 4.5  # for one or two shots, from the spread of each one's views: it keeps about half
 RADIUS, RADIUS_OF_FEW = 1.35, 3.0  # for n shots, from their spread: the first plus the second / n^1.5 keeps about 85%
 LEAST_RADIUS = 0.01  # a network may give all views one vector
 
@@ -126,12 +128,17 @@ class Space:
 
 def without_near_copies(vectors: np.ndarray) -> np.ndarray:
     """Of (photos, views, D). Near-copies would pass for proof that the class hardly varies."""
-    limit = NEAR_COPY * vectors.var(1).sum(-1).mean()
+    limit = NEAR_COPY * _view_variance(vectors)
     kept = [0]
     for index in range(1, len(vectors)):
         if np.square(vectors[kept] - vectors[index]).sum(-1).mean(-1).min() >= limit:
             kept.append(index)
     return vectors[kept]
+
+
+def _view_variance(vectors: np.ndarray) -> float:
+    """That of a photo's own views in (photos, views, D), or what it would be with all six."""
+    return float(vectors.var(1).sum(-1).mean()) * (1 if vectors.shape[1] > 2 else MIRROR)
 
 
 def _bisect(points: np.ndarray) -> np.ndarray:
@@ -145,8 +152,7 @@ def _bisect(points: np.ndarray) -> np.ndarray:
 def _radius(placed: np.ndarray, direction: np.ndarray) -> float:
     """From (shots, views, D). The median shot decides, so that an odd one cannot; of two, neither may."""
     if len(placed) < 3:
-        times = RADIUS_OF_VIEWS if placed.shape[1] > 2 else RADIUS_OF_MIRRORS
-        radius = times * (1 - np.linalg.norm(placed.mean(1), axis=1).mean())
+        radius = RADIUS_OF_VIEWS * _view_variance(placed) / 2  # 1 − cosine is half a squared distance
     else:
         radius = (RADIUS + RADIUS_OF_FEW / len(placed) ** 1.5) * np.median(1 - (placed @ direction).mean(1))
     return max(float(radius), LEAST_RADIUS)

@@ -2,7 +2,7 @@
 
 - Look-alikes: it scores as most known objects do (`Rule`).
 - Strangers: it is more like the class than unrelated photos are (`stranger_margin`).
-- "Not this": it is more like the class than like any photo that must get no label.
+- "Not this": it is more like the class than like any photo that must get no label (`negative_margin`).
 """
 
 import math
@@ -31,6 +31,7 @@ ONE_CLASS, PER_LOG_CLASS, MANY_SHOTS = 12.5, 8.5, 1.05
 PER_RADIUS = 8.0  # deviations that a look's radius counts as
 KNOWN_DEVIATION = 2.0  # that of known objects' scores, in the same unit: how far `keep` moves the threshold
 NEGATIVE_ODDS = 25.0  # log odds for each unit of cosine by which a class beats the nearest "not this" photo
+TIE = 0.03  # in cosine; it goes to the class, since the nearest of many such photos is often near by chance
 
 # What the rule gave at `KEEP` on the classes that chose its settings. Known objects kept are by shots: 1, 2, and more.
 KEPT_OF_SHOTS, KEPT_IN_RADIUS, ADMITTED = (0.8, 0.85, KEEP), (0.45, 0.5, 0.75), 0.06
@@ -87,6 +88,11 @@ def stranger_margin(cosine: float, look: Look, reference: Reference | None, clas
 def _fisher(cosine: float, reference: Reference) -> float:
     """Fisher's z, in deviations, so that no threshold lies beyond a cosine of 1."""
     return math.atanh(min(max(cosine, -0.999), 0.999)) / reference.deviation
+
+
+def negative_margin(in_score: np.ndarray, in_cosine: np.ndarray) -> np.ndarray:
+    """The log odds of a class over the nearest "not this" photo, from its lead in the head's space and in `Space`."""
+    return NEGATIVE_ODDS * ((in_score + in_cosine) / 2 + TIE)
 
 
 @lru_cache
