@@ -150,7 +150,7 @@ class Head:
             margins[0] = [stranger_margin(*pair, self.space.reference, classes, self._floor) for pair in pairs]
         if self._negatives.size:
             here, there = dot_rows(whitened, self._negatives[0], False), dot_rows(placed, self._negatives[1], False)
-            margins[1] = negative_margin(ranking.scores[:, 0] - here.max(1), cosines - there.max(1))
+            margins[1] = negative_margin((ranking.scores[:, 0] + cosines) / 2, (here.max(1) + there.max(1)) / 2)
         return margins
 
     @cached_property

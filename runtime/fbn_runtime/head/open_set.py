@@ -31,7 +31,7 @@ ONE_CLASS, PER_LOG_CLASS, MANY_SHOTS = 12.5, 8.5, 1.05
 PER_RADIUS = 8.0  # deviations that a look's radius counts as
 KNOWN_DEVIATION = 2.0  # that of known objects' scores, in the same unit: how far `keep` moves the threshold
 NEGATIVE_ODDS = 25.0  # log odds for each unit of cosine by which a class beats the nearest "not this" photo
-TIE = 0.03  # in cosine; it goes to the class, since the nearest of many such photos is often near by chance
+TIE = 0.1  # of the distance to that photo goes to the class, since the nearest of many is often near by chance
 
 # What the rule gave at `KEEP` on the classes that chose its settings. Known objects kept are by shots: 1, 2, and more.
 KEPT_OF_SHOTS, KEPT_IN_RADIUS, ADMITTED = (0.8, 0.85, KEEP), (0.45, 0.5, 0.75), 0.06
@@ -90,9 +90,9 @@ def _fisher(cosine: float, reference: Reference) -> float:
     return math.atanh(min(max(cosine, -0.999), 0.999)) / reference.deviation
 
 
-def negative_margin(in_score: np.ndarray, in_cosine: np.ndarray) -> np.ndarray:
-    """The log odds of a class over the nearest "not this" photo, from its lead in the head's space and in `Space`."""
-    return NEGATIVE_ODDS * ((in_score + in_cosine) / 2 + TIE)
+def negative_margin(to_class: np.ndarray, to_negative: np.ndarray) -> np.ndarray:
+    """The log odds of a class over the nearest "not this" photo, from the query's likeness to each."""
+    return NEGATIVE_ODDS * (to_class - to_negative + TIE * (1 - to_negative))
 
 
 @lru_cache
