@@ -15,7 +15,7 @@ from PIL import Image
 
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.boxes import Box
-from fbn_runtime.data.images import ImageSource, cut, is_rgb, path_of, read_area
+from fbn_runtime.data.images import NO_MEMORY, ImageSource, cut, is_rgb, path_of, read_area
 from fbn_runtime.data.views import VIEWS
 from fbn_runtime.errors import FbnError, ImageError
 from fbn_runtime.remedies import Machine
@@ -159,6 +159,8 @@ def read_ahead(read: Callable[[J], T], sources: Iterable[J]) -> Iterator[tuple[J
             return source, read(source)
         except ImageError as error:
             return source, error
+        except MemoryError:
+            return source, ImageError(NO_MEMORY)
 
     sources = iter(sources)
     first = list(itertools.islice(sources, 2))

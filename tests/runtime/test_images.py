@@ -1,6 +1,8 @@
 import contextlib
 import io
 import struct
+import subprocess
+import sys
 import zlib
 
 import cv2
@@ -207,6 +209,54 @@ def test_a_cut_short_file_is_refused(format):
     whole = oriented(format, 1)
     with pytest.raises(ImageError, match="cut short"):
         read_image(whole[: len(whole) * 4 // 5])
+
+
+def sound_jpeg(**options):
+    return encoded(Image.fromarray(grainy((300, 401))), "JPEG", quality=95, **options)
+
+
+JPEGS = [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"subsampling": 0}, {"subsampling": 1}]
+
+
+@pytest.mark.parametrize("options", JPEGS, ids=str)
+@pytest.mark.parametrize("at_least", [None, 30])
+def test_a_jpeg_with_lost_data_is_refused(options, at_least):
+    whole = sound_jpeg(**options)
+    holes = [whole[:at] + bytes(size) + whole[at + size :] for at in range(2048, 20_000, 2048) for size in (512, 4096)]
+    erased, unwritten = whole[:8192] + b"\xff" * 4096 + whole[12288:], whole[:-4096] + bytes(4096)
+    for damaged in (*holes, erased, unwritten, whole[:8192] + b"\xff\xd9", whole[:8192] + whole[12288:], whole[:-40]):
+        with pytest.raises(ImageError, match="damaged"):
+            read_image(damaged, at_least)
+
+
+@pytest.mark.parametrize("options", JPEGS, ids=str)
+@pytest.mark.parametrize("scale", [1, 2, 4, 8])
+def test_a_jpeg_with_all_its_data_gives_pillows_pixels(options, scale):
+    whole = sound_jpeg(**options)
+    (expected := Image.open(io.BytesIO(whole))).draft(None, (401 // scale, 300 // scale))
+    padded, odd_header = whole[:-2] + bytes(3000) + whole[-2:], whole.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)
+    for content in (whole, whole[:-1], whole[:-2], whole[:-2] + bytes(900), whole + b"a clip", padded, odd_header):
+        assert np.array_equal(read_image(content, 300 // scale), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the memory as Linux does")
+def test_want_of_memory_is_not_called_damage(tmp_path):
+    image = Image.new("RGB", (3000, 3000))
+    image.save(tmp_path / "a.jpg", progressive=True, subsampling=0)
+    image.save(tmp_path / "b.png", compress_level=1)
+    script = """if True:
+        import re, resource, sys
+        from fbn_runtime.data.images import ImageError, read_image
+        used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+        resource.setrlimit(resource.RLIMIT_DATA, (used + 20 * 10**6,) * 2)
+        for path in sys.argv[1:]:
+            try:
+                read_image(path, 224)
+            except ImageError as error:
+                print(error)
+    """
+    output = subprocess.check_output([sys.executable, "-c", script, *tmp_path.iterdir()], text=True)
+    assert output.splitlines() == ["needs more memory than is free"] * 2
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -32,6 +32,15 @@ def test_watch_keeps_each_stranger_once_and_they_can_be_enrolled(edge):
     assert json.loads(edge("watch", "a.avi").stdout.splitlines()[0])["label"] == "pike"
 
 
+def test_a_sighting_is_not_cropped_again(edge, monkeypatch):
+    write_video("a.avi", [photo("pike", 0, (64, 48))] * 25)
+    monkeypatch.setenv("FBN_CROP", "8,0,64,40")
+    edge("watch", "a.avi", "--unknowns", "unknown")
+    edge("enroll", "--class", "pike", "--images", "unknown")
+    assert json.loads(edge("predict", "unknown", "--json").stdout)["label"] == "pike"
+    assert next(Path("unknown").iterdir()).stem.endswith(edge("list", "pike").stdout.split()[0])
+
+
 def test_noise_and_exposure_do_not_make_a_new_sighting(either, folder):
     sightings, still = Sightings(folder, either), photo("pike", 0, (320, 240))
     again = (still + 6 + np.random.default_rng(0).normal(0, 4, still.shape)).clip(0, 255).astype(np.uint8)

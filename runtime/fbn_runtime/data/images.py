@@ -1,10 +1,11 @@
 """The one image reader: any photo, as an upright 8-bit RGB picture.
 
-Pillow decodes. The code here covers what its defaults get wrong for us: orientation, deep pixels,
+Pillow decodes all but JPEGs. The code here covers what its defaults get wrong for us: orientation, deep pixels,
 transparency, and decoding a large JPEG at full size.
 """
 
 import io
+import mmap
 import os
 import re
 import threading
@@ -18,7 +19,9 @@ from typing import TypeAlias, TypeGuard
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from fbn_runtime.data import jpeg
 from fbn_runtime.data.boxes import Box
+from fbn_runtime.data.footprint import footprint
 from fbn_runtime.errors import ImageError
 
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
@@ -31,7 +34,11 @@ warnings.filterwarnings("ignore", "Corrupt EXIF|Truncated File Read|Metadata War
 
 # Not all that Pillow knows: some of its formats start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+FILE_COPIES = 3  # that some decoders make, even to read the header
+NO_MEMORY = "needs more memory than is free"
+OWN_NOTE = "fbn "  # begins a text chunk of every sighting, which was cropped when it was seen
 
+_JPEGS = ("JPEG", "MPO")
 _CALLERS_IMAGE = threading.Lock()  # it may load lazily, and be in a batch twice
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -75,15 +82,15 @@ def read_area(source: ImageSource, at_least: int | None = None, crop: Box | None
     """`read_image`, and the region that it shows, in pixels of the photo at its full size."""
     with _explained():
         if isinstance(source, np.ndarray):
-            return _develop(_from_array(source), None, crop)
+            return _develop(_from_array(source), crop)
         if isinstance(source, Image.Image):
             with _CALLERS_IMAGE:
-                return _develop(source, None, crop)  # scaled decoding would change the caller's image
+                return _develop(source, crop)  # scaled decoding would change the caller's image
         if isinstance(source, bytes):
-            return _develop(_open(io.BufferedReader(io.BytesIO(source))), at_least, crop)
+            return _read_file(io.BufferedReader(io.BytesIO(source)), at_least, crop)
         if isinstance(source, str | os.PathLike):
             with Path(source).open("rb") as file:
-                return _develop(_open(file), at_least, crop)
+                return _read_file(file, at_least, crop)
     raise ImageError(f"is a {type(source).__name__}; expected a path, bytes, a Pillow image or an array")
 
 
@@ -91,6 +98,17 @@ def size_of(content: bytes) -> tuple[int, int]:
     """The two sides, from the header alone."""
     with _explained():
         return _open(io.BufferedReader(io.BytesIO(content))).size
+
+
+def memory_for(content: bytes, at_least: int | None = None) -> tuple[tuple[int, int], int]:
+    """From the header: the two sides, and about the most bytes that reading it and a resize or a crop will hold."""
+    with _explained():
+        image = _open(file := io.BufferedReader(io.BytesIO(content)))
+        stored = image.size
+        if image.format in _JPEGS:
+            image.info["scans"] = not jpeg.is_interleaved(content, file.tell(), len(image.getbands()))
+            _draft(image, at_least, None)
+        return stored, footprint(image, stored) + len(content) * (1 if image.format in _JPEGS else FILE_COPIES)
 
 
 def read_header(path: Path) -> tuple[tuple[int, int], int]:
@@ -110,11 +128,15 @@ def _explained() -> Iterator[None]:
         yield
     except Image.DecompressionBombError as error:
         raise ImageError(f"is larger than the limit of {MAX_PIXELS // 10**6} megapixels") from error
+    except MemoryError as error:
+        raise ImageError(NO_MEMORY) from error
     except ImageError:
         raise
     except Exception as error:  # each decoder has exceptions of its own for a damaged file
         if isinstance(error, OSError) and error.filename:
             raise ImageError(f"cannot be opened ({error.strerror})") from error
+        if "could not create decoder" in str(error):  # libwebp does not say which
+            raise ImageError(f"is cut short, or {NO_MEMORY}") from error
         raise ImageError(f"is cut short or damaged ({str(error).strip()})") from error
 
 
@@ -154,26 +176,60 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(array))
 
 
-def _develop(image: Image.Image, at_least: int | None, crop: Box | None) -> tuple[Image.Image, Box]:
-    """Decode, then make RGB, upright and cropped."""
-    shrink, stored = 1.0, image.size
-    if at_least and image.format in ("JPEG", "MPO"):
-        side = min(crop.right - crop.left, crop.bottom - crop.top) if crop else min(image.size)
-        factor, width = max(int(side) // at_least, 1), image.width
-        if drafted := image.draft(None, (max(width // factor, 1), max(image.height // factor, 1))):
-            shrink = width / drafted[1][2]
+def _read_file(file: io.BufferedReader, at_least: int | None, crop: Box | None) -> tuple[Image.Image, Box]:
+    image = _open(file)
+    if image.format not in _JPEGS:
+        return _develop(image, crop)
+    scan, stored = file.tell(), image.size
+    shrink = _draft(image, at_least, crop)
+    file.seek(0)
+    decoded = jpeg.decode(file.read(), scan, image.size, image.mode)
+    if isinstance(decoded, bytes):
+        _draft(decoded := _open(io.BufferedReader(io.BytesIO(decoded))), at_least, crop)
+    with suppress(Exception):
+        decoded.getexif()[ExifTags.Base.Orientation] = image.getexif()[ExifTags.Base.Orientation]
+    return _develop(decoded, crop, stored, shrink)
 
+
+def _draft(image: Image.Image, at_least: int | None, crop: Box | None) -> float:
+    """Have a JPEG decoded at a smaller scale, and return how many times smaller."""
+    if not at_least:
+        return 1
+    side = min(crop.right - crop.left, crop.bottom - crop.top) if crop else min(image.size)
+    factor, width = max(int(side) // at_least, 1), image.width
+    drafted = image.draft(None, (max(width // factor, 1), max(image.height // factor, 1)))
+    return width / drafted[1][2] if drafted else 1
+
+
+def _develop(
+    image: Image.Image, crop: Box | None, stored: tuple[int, int] | None = None, shrink: float = 1
+) -> tuple[Image.Image, Box]:
+    """Decode, then make RGB, upright and cropped. A draft is `shrink` times smaller than it is `stored`."""
     deep = isinstance(image, ImageFile.ImageFile) and bool(re.search(";16[BLN]", str(image.tile[:1])))
-    image.load()
+    _load(image, stored or image.size)
     if not image.width or not image.height:
         raise ImageError("is empty")
-    size, turn = image.size if shrink == 1 else stored, None
+    if crop and any(str(key).startswith(OWN_NOTE) for key in image.info):
+        crop = None
+    size, turn = stored or image.size, None
     with suppress(Exception):  # a viewer shows a photo whose EXIF is malformed, as it is stored
         turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     image = _to_rgb(image, deep)
     if turn is not None:
         image, size = image.transpose(turn), size[::-1] if turn in _SIDEWAYS else size
     return (image.crop(_edges(crop, *image.size, shrink)), crop) if crop else (image, Box(0, 0, *size))
+
+
+def _load(image: Image.Image, stored: tuple[int, int]) -> None:
+    """Most decoders fail alike for damage and for want of memory, so see whether that much can be had."""
+    try:
+        image.load()
+    except Exception:
+        try:
+            mmap.mmap(-1, max(footprint(image, stored), 1), access=mmap.ACCESS_COPY).close()
+        except OSError as error:
+            raise MemoryError from error
+        raise
 
 
 def _edges(crop: Box, width: int, height: int, shrink: float = 1) -> tuple[int, int, int, int]:
@@ -192,7 +248,7 @@ def _to_rgb(image: Image.Image, deep: bool) -> Image.Image:
     elif deep and np.asarray(image)[..., :3].max() < 16:
         raise ImageError("has 12-bit data in 16-bit colour channels, which shows as black; scale it to 16 bits")
     if image.has_transparency_data:
-        layer = image.convert("RGBA")
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(layer, mask=layer)
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -19,6 +19,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from fbn_plugins.files import atomic_write
+from fbn_runtime.data.images import OWN_NOTE
 from fbn_runtime.data.names import NOT_THIS
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery.photos import encode, shrink
@@ -69,7 +70,7 @@ class Sightings:
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self._recognizer, self._most_bytes = recognizer, megabytes * 10**6
-        self._key = f"fbn {recognizer.bundle.model_id}"
+        self._key = f"{OWN_NOTE}{recognizer.bundle.model_id}"
         self._known: dict[str, Sighting | None] = {}  # by file name; None for a file that cannot be read
         self._lock = threading.Lock()
         self._has_warned = False
