@@ -10,8 +10,8 @@ from fbn_runtime.bundle import Bundle
 from fbn_runtime.data.names import NOT_THIS
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.classifier import Head
-from fbn_runtime.head.fitting import calibrate
-from fbn_runtime.head.looks import Space, without_near_copies
+from fbn_runtime.head.fitting import calibrate, calibrate_on_shots
+from fbn_runtime.head.looks import Space
 from fbn_runtime.head.prototypes import Prototype, Table
 from fbn_runtime.head.reference import READY, Reference, packaged_reference
 from fbn_runtime.head.whitening import compress, unit
@@ -25,7 +25,7 @@ FAST = packaged_reference(READY["fast"], 224, 960)
 def head_of(classes, reference=FAST, negatives=()):
     space = Space(reference)
     looks = [space.split(shots) for shots in classes]
-    calibration = calibrate([without_near_copies(look) for each in looks for look in each], 960)
+    calibration = calibrate_on_shots([look for each in looks for look in each], 960)
     head = Head(calibration, space, is_from_shots=True)
     for number, each in enumerate(looks):
         head.put(str(number), [space.look(look, calibration.whitening) for look in each])
@@ -91,7 +91,7 @@ def test_the_means_of_base_classes_are_recovered_from_their_whitened_form():
     means = np.stack([Prototype.of(calibration.whitening(vectors)).mean for vectors in OBJECTS])
     base = BaseStatistics(tuple("abcdefghijkl"), means, np.full(12, 10), calibration)
     true = np.stack([compress(vectors, calibration.whitening.power).mean(0) for vectors in OBJECTS])
-    assert (FAST.place(base.unwhitened()) * FAST.place(true)).sum(1).min() > 0.98
+    assert (FAST.place(base.unwhitened()[0]) * FAST.place(true)).sum(1).min() > 0.98
 
 
 @pytest.mark.parametrize(("name", "width"), [("fast", 960), ("accurate", 1536)])

@@ -16,8 +16,8 @@ from fbn_runtime.gallery.derived import Derived
 from fbn_runtime.gallery.shots import Intake
 from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.classifier import Head
-from fbn_runtime.head.fitting import calibrate
-from fbn_runtime.head.looks import Look, Space, without_near_copies
+from fbn_runtime.head.fitting import calibrate_on_shots
+from fbn_runtime.head.looks import Look, Space
 
 RULE = b"2"  # raise it when looks or calibrations are made otherwise, and cached ones are made again
 # Without base classes, the head is fitted to at most so many shots.
@@ -121,7 +121,7 @@ class LiveHead:
         if (calibration := self._derived.calibration(head_id)) is None:
             self._require(photo for photos in classes for photo in photos)
             looks = [look for photos in sample for look in self._space.split(self._vectors(photos))]
-            calibration = calibrate(list(map(without_near_copies, looks)), self._bundle.width)
+            calibration = calibrate_on_shots(looks, self._bundle.width)
             self._unsaved.calibration = calibration if sample else None
         else:
             self._unsaved.calibration = None

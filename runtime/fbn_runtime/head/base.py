@@ -33,18 +33,19 @@ class BaseStatistics:
     def prototypes(self) -> dict[str, Prototype]:
         return dict(zip(self.names, map(Prototype, self.means, self.photos.tolist()), strict=True))
 
-    def unwhitened(self) -> np.ndarray:
-        """(C, D): each class's mean before it was whitened, near enough.
+    def unwhitened(self) -> tuple[np.ndarray, float]:
+        """Near enough, each class's mean (C, D) before it was whitened, and a photo's usual length just after.
 
-        Whitening dropped each photo's length. The usual length is the one at which photos have unit length again,
-        which gives a quadratic: the variance within a class follows from how far the matrix shrinks it.
+        Whitening dropped that length. It is the one at which the photos have unit length again, which gives a
+        quadratic: the variance within a class follows from how far the matrix shrinks it.
         """
         centre, matrix = self.calibration.whitening.centre, self.calibration.whitening.matrix
         offsets = np.linalg.solve(matrix, self.means.T.astype(np.float32)).T
         shrunk = max(self.width - float(np.square(matrix).sum()), 1e-6)
         within = max(1 - float(np.square(self.means).sum(1).mean()), 0) * self.width / (SHRINKAGE * shrunk)
         a, b = float(np.square(offsets).sum(1).mean()) + within, float(offsets.mean(0) @ centre)
-        return centre + offsets * ((b * b + a * max(1 - float(centre @ centre), 0)) ** 0.5 - b) / max(a, 1e-12)
+        length = ((b * b + a * max(1 - float(centre @ centre), 0)) ** 0.5 - b) / max(a, 1e-12)
+        return centre + length * offsets, length
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {"means": self.means, "photos": self.photos, **self.calibration.arrays()}

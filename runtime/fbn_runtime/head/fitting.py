@@ -12,6 +12,7 @@ from fbn_runtime.data.views import Embed, embed_views
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.calibration import NO_THRESHOLD, SHARES, Calibration
+from fbn_runtime.head.looks import without_near_copies
 from fbn_runtime.head.open_set import NONE_OF_THESE, confidence
 from fbn_runtime.head.prototypes import Prototype, Table
 from fbn_runtime.head.whitening import Whitening
@@ -114,6 +115,16 @@ def calibrate(
     whitening = Whitening.fit(classes, width, centring)
     noise = correction * noise_of([whitening(vectors) for vectors in classes])
     return Calibration(whitening, noise, np.array(levels), quantiles, temperatures)
+
+
+def calibrate_on_shots(looks: Sequence[np.ndarray], width: int) -> Calibration:
+    """Without base classes, from each look's (shots, views, D).
+
+    Near-copies count as one shot. So do two that are left: they may be the ends of one burst, and would then set a
+    threshold that no other view reaches.
+    """
+    unlike = map(without_near_copies, looks)
+    return calibrate([shots if len(shots) > 2 else shots[:1] for shots in unlike], width)
 
 
 def noise_of(whitened: Sequence[np.ndarray]) -> float:

@@ -1,7 +1,6 @@
 """A class's shots as one or more looks, such as by day and by night, each with what the rule for unknown needs."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,8 @@ from fbn_runtime.head.whitening import Whitening, compress, unit
 MAX_LOOKS = 8
 ALIKE = 4.5  # deviations of the reference; two groups of shots whose means are less alike are two looks
 SPLIT_STEPS = 5  # of 2-means, which has settled by then
-FAR = 1.5  # shots are far from some photos at this many times those photos' own mean squared distance from their mean
+# Shots are far from some photos at so many times those photos' own mean squared distance from their centre.
+FAR_FROM_REFERENCE, FAR_FROM_BASE = 1.5, 1.3
 NEAR_COPY = (
     1.5  # squared distance, as a multiple of `_view_variance`; a burst's lie under 1.2, and other photos' over 2
 )
@@ -57,6 +57,7 @@ class Space:
 
     def __init__(self, reference: Reference | None = None, base: BaseStatistics | None = None) -> None:
         self.reference, self._base = reference, base
+        self._base_means, self._base_length = base.unwhitened() if base else (np.empty(0), 0.0)
         self.base_classes = len(base.names) if base else 0
 
     def __call__(self, embeddings: np.ndarray) -> np.ndarray:
@@ -110,17 +111,14 @@ class Space:
 
     def is_far(self, vectors: np.ndarray) -> bool:
         """Whether (shots, views, D) lie far from the reference's photos and the base photos, or there are neither."""
-        known = [(self.reference.power, self.reference.centre)] if self.reference else []
-        known += [(self._base.calibration.whitening.power, self._base_means.mean(0))] if self._base else []
-        return all(
-            np.median(np.square(compress(vectors[:, 0], power) - mean).sum(1)) > FAR * (1 - mean @ mean)
-            for power, mean in known
-        )
-
-    @cached_property
-    def _base_means(self) -> np.ndarray:
-        assert self._base
-        return self._base.unwhitened()
+        if reference := self.reference:
+            squares = np.square(compress(vectors[:, 0], reference.power) - reference.centre).sum(1)
+            if np.median(squares) <= FAR_FROM_REFERENCE * (1 - reference.centre @ reference.centre):
+                return False
+        if self._base:
+            squares = np.square(self._base.calibration.whitening.unscaled(vectors[:, 0])).sum(1)
+            return bool(np.median(squares) > FAR_FROM_BASE * self._base_length**2)
+        return True
 
     def _alike(self, one: np.ndarray, other: np.ndarray) -> bool:
         return not self.reference or bool(unit(one) @ unit(other) >= np.tanh(ALIKE * self.reference.deviation))

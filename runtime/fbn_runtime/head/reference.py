@@ -9,7 +9,9 @@ import numpy as np
 from fbn_runtime.head.whitening import compress, dot_rows, power_for, principal_axes, unit
 
 AXES = 128  # that are whitened; more changed nothing
-SHRINKAGE = 2.0  # as in `Whitening`, but milder, since these axes hold what tells classes apart too
+# As in `Whitening`. These axes hold what tells classes apart too, so the mildest is taken that gives so small a
+# deviation. A small network's photos crowd into a few axes, and need the strongest.
+SHRINKAGES, ENOUGH_DEVIATION = (2.0, 0.5, 0.1, 0.02), 0.06
 LEAST_PHOTOS = 50
 PACKAGED = Path(__file__).with_name("references")
 # The ready models. The package holds their references, so that bundles of any release have them.
@@ -51,16 +53,19 @@ class Reference:
     @classmethod
     def fit(cls, embeddings: np.ndarray) -> "Reference":
         """From (N, D) of `LEAST_PHOTOS` or more. The deviation comes from photos that the space was not fitted to."""
-        halves = embeddings[::2], embeddings[1::2]
-        spaces = [cls._space(half)(other) for half, other in (halves, halves[::-1])]
-        cosines = np.concatenate([(each @ each.T)[np.triu_indices(len(each), 1)] for each in spaces])
-        return replace(cls._space(embeddings), deviation=float(np.sqrt(np.square(cosines).mean())))
+        for shrinkage in SHRINKAGES:
+            halves = embeddings[::2], embeddings[1::2]
+            placed = [cls._space(half, shrinkage)(other) for half, other in (halves, halves[::-1])]
+            cosines = np.concatenate([(each @ each.T)[np.triu_indices(len(each), 1)] for each in placed])
+            if (deviation := float(np.sqrt(np.square(cosines).mean()))) < ENOUGH_DEVIATION:
+                break
+        return replace(cls._space(embeddings, shrinkage), deviation=deviation)
 
     @classmethod
-    def _space(cls, embeddings: np.ndarray) -> "Reference":
+    def _space(cls, embeddings: np.ndarray, shrinkage: float) -> "Reference":
         compressed = compress(embeddings, power := power_for([embeddings]))
         variances, directions = principal_axes(compressed - compressed.mean(0))
-        gains = (1 + variances / max(SHRINKAGE * variances.sum() / len(directions), 1e-12)) ** -0.5
+        gains = (1 + variances / max(shrinkage * variances.sum() / len(directions), 1e-12)) ** -0.5
         count = min(AXES, len(embeddings) // 2, len(directions))
         axes = directions[:, -count:].T.astype(np.float16).astype(np.float32, order="C")  # as they are stored
         return cls(power, compressed.mean(0), axes, gains[-count:] / gains[-count], 1.0)

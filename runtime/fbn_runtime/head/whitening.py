@@ -48,8 +48,11 @@ class Whitening:
 
     def __call__(self, embeddings: np.ndarray, threads: bool = False) -> np.ndarray:
         """(..., D) to unit-length (..., D). `threads` is as for `dot_rows`."""
-        centred = compress(embeddings, self.power) - self.centre
-        return unit(dot_rows(centred, self.matrix, threads)).reshape(embeddings.shape)
+        return unit(self.unscaled(embeddings, threads)).reshape(embeddings.shape)
+
+    def unscaled(self, embeddings: np.ndarray, threads: bool = False) -> np.ndarray:
+        """(N, D), whose lengths are Mahalanobis distances from the centre, but for a common factor."""
+        return dot_rows(compress(embeddings, self.power) - self.centre, self.matrix, threads)
 
     @classmethod
     def fit(
