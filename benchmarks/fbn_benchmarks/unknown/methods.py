@@ -16,6 +16,8 @@ from fbn_runtime.backends import Backend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.data.images import ImageSource
 from fbn_runtime.data.names import NOT_THIS
+from fbn_runtime.gallery.photos import Photo, encode, shrink
+from fbn_runtime.gallery.shots import Shot
 from fbn_runtime.head.fitting import PRETRAINED, fit_base, spread
 from fbn_runtime.head.whitening import unit
 
@@ -30,6 +32,7 @@ class Embedder:
     def __init__(self, bundle: Bundle, backend: Backend, base_photos: int) -> None:
         self.bundle, self.backend, self.base_photos = bundle, backend, base_photos
         self._of_file = cache(self._one)
+        self._shots: dict[Path, tuple[Photo, np.ndarray]] = {}
         self._with_base = bundle if bundle.base else None
 
     def __call__(self, images: Sequence[ImageSource]) -> np.ndarray:
@@ -42,6 +45,14 @@ class Embedder:
             self._with_base = replace(self.bundle, base=fitted)
         return self._with_base if base and self._with_base else replace(self.bundle, base=None)
 
+    def shot(self, fbn: Recognizer, name: str, image: ImageSource) -> Shot:
+        """As `enroll` makes it, but only once for each file."""
+        if not (isinstance(image, Path) and (made := self._shots.get(image))):
+            made = encode(copy := shrink(image)), fbn.intake.embed(copy)
+        if isinstance(image, Path):
+            self._shots[image] = made
+        return Shot(name, made[0], None, made[1])
+
     def _one(self, image: ImageSource) -> np.ndarray:
         return self.backend.embed(self.bundle.preprocessing.pixels(image)[None])[0]
 
@@ -49,8 +60,9 @@ class Embedder:
 def ours(embedder: Embedder, trial: Trial, queries: np.ndarray) -> list[str | None]:
     bundle = embedder.bundle_with(trial.base)
     with tempfile.TemporaryDirectory() as folder, Recognizer(bundle, Path(folder, "g.db"), embedder.backend) as fbn:
-        if classes := trial.shots | ({NOT_THIS: trial.negatives} if trial.negatives else {}):
-            fbn.enroll_classes(classes)
+        classes = trial.shots | {NOT_THIS: trial.negatives}
+        if shots := [embedder.shot(fbn, name, image) for name, images in classes.items() for image in images]:
+            fbn.intake.store(shots, "enrol")
         return [detection.label for detection in fbn.classify(queries)]
 
 

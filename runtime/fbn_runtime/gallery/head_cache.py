@@ -1,6 +1,7 @@
 """Keeps a head in step with a gallery that any process may change."""
 
 import hashlib
+import itertools
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -148,7 +149,9 @@ class LiveHead:
 
     def _vectors(self, photos: list[str]) -> np.ndarray:
         fresh = self._unsaved.vectors
-        return np.stack([fresh[photo] if photo in fresh else self._derived.vectors(photo) for photo in photos])
+        each = (fresh[photo] if photo in fresh else self._derived.vectors(photo) for photo in photos)
+        first = next(each)
+        return np.fromiter(itertools.chain([first], each), np.dtype((np.float32, first.shape)), len(photos))
 
     def _embed_stored(self, photos: list[str]) -> set[str]:
         """Returns those that are gone, as when another process has just undone their enrolment."""

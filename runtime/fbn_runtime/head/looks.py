@@ -13,13 +13,15 @@ from fbn_runtime.head.whitening import Whitening, compress, unit
 MAX_LOOKS = 8
 ALIKE = 4.5  # deviations of the reference; two groups of shots whose means are less alike are two looks
 SPLIT_STEPS = 5  # of 2-means, which has settled by then
-# Shots are far from some photos at so many times those photos' own mean squared distance from their centre.
-FAR_FROM_REFERENCE, FAR_FROM_BASE = 1.5, 1.3
+# Shots are far from some photos at so many times those photos' own mean squared distance from their centre, as it
+# stands or once it is whitened.
+FAR, FAR_WHITENED = 1.5, 1.3
 NEAR_COPY = (
     1.5  # squared distance, as a multiple of `_view_variance`; a burst's lie under 1.2, and other photos' over 2
 )
 MIRROR = 8.0  # six views vary so many times more than a photo and its mirror image alone
 VIEW_WEIGHTS = np.array([2, 2, 1, 1, 1, 1], np.float32)  # in a look's direction, as most queries are upright
+CHUNK = 64  # shots that are transformed at once, so that a large class takes little more memory than its vectors
 COUNTED = 20  # shots of a look that are searched for near-copies; no threshold tells more from that many
 
 # The radius of a look that is far from all that the model knows, as a multiple of its own spread in 1 − cosine.
@@ -68,7 +70,8 @@ class Space:
         if not self.reference:
             return [vectors]
         looks: list[np.ndarray] = []
-        placed, waiting = self(vectors).mean(1), [np.arange(len(vectors))]
+        placed = np.concatenate([self(chunk).mean(1) for chunk in _chunks(vectors)])
+        waiting = [np.arange(len(vectors))]
         while waiting:
             rows = waiting.pop(0)
             side = _bisect(placed[rows])
@@ -78,14 +81,15 @@ class Space:
                 waiting += parts
             else:
                 looks.append(rows)
-        return [vectors[rows] for rows in sorted(looks, key=len, reverse=True)]
+        return [vectors[rows] for rows in sorted(looks, key=len, reverse=True)] if len(looks) > 1 else [vectors]
 
     def look(self, vectors: np.ndarray, whitening: Whitening) -> Look:
         """Of (shots, views, D)."""
-        unlike = without_near_copies(vectors[:COUNTED])
-        direction = unit(VIEW_WEIGHTS[: vectors.shape[1]] @ self(vectors).mean(0))
+        unlike, chunks = without_near_copies(vectors[:COUNTED]), _chunks(vectors)
+        direction = unit(VIEW_WEIGHTS[: vectors.shape[1]] @ sum(self(chunk).sum(0) for chunk in chunks))
         radius = _radius(self(unlike), direction) if self.is_far(vectors) else 0.0
-        return Look(Prototype.of(whitening(vectors)), direction, len(unlike), float(np.float32(radius)))
+        prototype = Prototype.merge([Prototype.of(whitening(chunk)) for chunk in chunks])
+        return Look(prototype, direction, len(unlike), float(np.float32(radius)))
 
     def base_looks(self) -> dict[str, Look]:
         if not (base := self._base):
@@ -111,14 +115,15 @@ class Space:
 
     def is_far(self, vectors: np.ndarray) -> bool:
         """Whether (shots, views, D) lie far from the reference's photos and the base photos, or there are neither."""
-        if reference := self.reference:
-            squares = np.square(compress(vectors[:, 0], reference.power) - reference.centre).sum(1)
-            if np.median(squares) <= FAR_FROM_REFERENCE * (1 - reference.centre @ reference.centre):
-                return False
-        if self._base:
-            squares = np.square(self._base.calibration.whitening.unscaled(vectors[:, 0])).sum(1)
-            return bool(np.median(squares) > FAR_FROM_BASE * self._base_length**2)
-        return True
+        upright, reference = vectors[:COUNTED, 0], self.reference
+        if reference and not _is_far(compress(upright, reference.power), reference.centre):
+            return False
+        if not self._base:
+            return True
+        whitening = self._base.calibration.whitening
+        mahalanobis = np.median(np.square(whitening.unscaled(upright)).sum(1))
+        is_unusual = bool(mahalanobis > FAR_WHITENED * self._base_length**2)
+        return is_unusual or _is_far(compress(upright, whitening.power), self._base_means.mean(0))
 
     def _alike(self, one: np.ndarray, other: np.ndarray) -> bool:
         return not self.reference or bool(unit(one) @ unit(other) >= np.tanh(ALIKE * self.reference.deviation))
@@ -132,6 +137,15 @@ def without_near_copies(vectors: np.ndarray) -> np.ndarray:
         if np.square(vectors[kept] - vectors[index]).sum(-1).mean(-1).min() >= limit:
             kept.append(index)
     return vectors[kept]
+
+
+def _is_far(shots: np.ndarray, mean: np.ndarray) -> bool:
+    """Of (N, D), from unit-length vectors with that `mean`."""
+    return bool(np.median(np.square(shots - mean).sum(1)) > FAR * (1 - mean @ mean))
+
+
+def _chunks(vectors: np.ndarray) -> list[np.ndarray]:
+    return np.split(vectors, range(CHUNK, len(vectors), CHUNK))
 
 
 def _view_variance(vectors: np.ndarray) -> float:
