@@ -158,7 +158,7 @@ def read_ahead(read: Callable[[J], T], sources: Iterable[J]) -> Iterator[tuple[J
         try:
             return source, read(source)
         except ImageError as error:
-            return source, error
+            return source, ImageError(str(error))  # its traceback would keep the decoded picture in memory
         except MemoryError:
             return source, ImageError(NO_MEMORY)
 

@@ -9,7 +9,7 @@ from fbn_benchmarks.results import write_json
 from fbn_runtime.cli.options import PATH, Device
 from fbn_runtime.console import Command, echo
 
-PARTS = ("serve", "watch", "enrol", "memory", "pack")
+PARTS = ("serve", "uploads", "watch", "enrol", "memory", "pack")
 
 
 @click.command(cls=Command, context_settings={"show_default": True})
@@ -24,7 +24,7 @@ def field(
     model: Path, backend: str, photos: Path | None, only: tuple[str, ...], seconds: float, frames: int, out: Path | None
 ) -> None:
     """Measure `serve`, `watch`, `pack` and `import`, on loopback."""
-    from fbn_benchmarks.field import serving, sharing, watching
+    from fbn_benchmarks.field import serving, sharing, uploads, watching
     from fbn_benchmarks.latency.photos import originals
 
     pictures, results = originals(photos), {}
@@ -33,6 +33,7 @@ def field(
             device = Device(model, Path(folder, "gallery.db"), backend)
             results[part] = {
                 "serve": lambda device: serving.throughput(device, pictures, seconds),
+                "uploads": uploads.peak_memory,
                 "watch": lambda device: watching.speed(device, pictures, seconds),
                 "enrol": lambda device: watching.time_to_recognise(device, pictures[0]),
                 "memory": lambda device: watching.memory(device, frames),

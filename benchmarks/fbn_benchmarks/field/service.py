@@ -30,10 +30,10 @@ class Service:
     def stop(self) -> None:
         self._process.terminate()
 
-    def megabytes(self) -> float:
-        """Resident now, or 0 once it has ended. Linux only."""
+    def megabytes(self, field: str = "VmRSS") -> float:
+        """Resident now, or with VmHWM at its peak; 0 once it has ended. Linux only."""
         status = Path(f"/proc/{self._process.pid}/status").read_text().splitlines()
-        return sum(int(line.split()[1]) for line in status if line.startswith("VmRSS")) * 1024 / 1e6
+        return sum(int(line.split()[1]) for line in status if line.startswith(field)) * 1024 / 1e6
 
 
 def service(device: Device, *arguments: str | Path) -> AbstractContextManager[Service]:

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from PIL import Image
 
 from fbn_benchmarks.field.client import Client
-from fbn_benchmarks.field.service import service
+from fbn_benchmarks.field.service import Service, service
 from fbn_benchmarks.latency.photos import SIZES, five_shots, save_jpegs
 from fbn_runtime.cli.options import Device
 
@@ -36,8 +36,7 @@ def throughput(device: Device, pictures: list[Image.Image], seconds: float) -> d
     figures = {}
     with device.open_recognizer() as fbn, service(device, "serve", "--port", "0", "--token", TOKEN) as server:
         fbn.enroll_classes({str(number): [picture] for number, picture in enumerate(pictures)})
-        link = next(line for line in server.lines() if line.startswith("Serving")).split()[1]
-        connect = partial(Client, urlsplit(link).port or 80, {"Authorization": f"Bearer {TOKEN}"})
+        connect = connector(server)
         for size in ("VGA", "1080p"):
             folder = device.gallery.with_name(size)
             paths = save_jpegs(pictures, SIZES[size], folder)
@@ -68,6 +67,11 @@ def throughput(device: Device, pictures: list[Image.Image], seconds: float) -> d
         f"requests during {2 * len(pictures)} enrolments, half from another process": load.answered + load.failed,
         "of those requests and enrolments failed": load.failed + sum(refused),
     }
+
+
+def connector(server: Service) -> Callable[[], Client]:
+    link = next(line for line in server.lines() if line.startswith("Serving")).split()[1]
+    return partial(Client, urlsplit(link).port or 80, {"Authorization": f"Bearer {TOKEN}"})
 
 
 def _load(connect: Callable[[], Client], photos: list[bytes], meanwhile: Callable[[], None]) -> Load:

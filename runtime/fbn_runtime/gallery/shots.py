@@ -1,7 +1,8 @@
 """Shots on their way into a gallery: read, embedded and stored."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from fbn_runtime.finders import Finder
 from fbn_runtime.gallery.classes import Gallery
 from fbn_runtime.gallery.derived import Derived
 from fbn_runtime.gallery.enrolment import Enrolment, Shared, Skipped
-from fbn_runtime.gallery.photos import Photo, box_of, cut_out, encode, shrink
+from fbn_runtime.gallery.photos import SHORT_SIDE, Photo, box_of, cut_out, encode, shrink
 from fbn_runtime.preprocessing import is_blank, read_ahead
 
 
@@ -36,6 +37,8 @@ class Intake:
 
     def __init__(self, gallery: Gallery, bundle: Bundle, finder: Finder, progress: Progress) -> None:
         self._gallery, self._bundle, self._finder, self._progress = gallery, bundle, finder, progress
+        # Held while an image is decoded to at least so many pixels a side. A server bounds its memory with it.
+        self.admit: Callable[[ImageSource, int | None], AbstractContextManager[None]] = lambda *_: nullcontext()
 
     def embed(self, copy: Image.Image) -> np.ndarray:
         """(views, D)."""
@@ -85,7 +88,8 @@ class Intake:
             Derived(self._gallery, self._bundle).put_vectors(vectors)
 
     def _read(self, crop: Box | None, source: ImageSource | Boxed) -> tuple[Photo, Image.Image, np.ndarray]:
-        copy = cut_out(source) if isinstance(source, Boxed) else shrink(source, crop)
+        with self.admit(source.image, None) if isinstance(source, Boxed) else self.admit(source, SHORT_SIDE):
+            copy = cut_out(source) if isinstance(source, Boxed) else shrink(source, crop)
         if is_blank(pixels := self._bundle.preprocessing.pixels(copy)):
             raise ImageError("is blank")
         return encode(copy), copy, pixels

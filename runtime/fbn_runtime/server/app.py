@@ -22,7 +22,7 @@ from fbn_runtime.server.batcher import Batcher
 from fbn_runtime.server.gallery_routes import gallery_routes
 from fbn_runtime.server.guard import UPLOAD_BYTES, Access, Guard, refusal
 from fbn_runtime.server.live_routes import live_routes, sighting_routes
-from fbn_runtime.server.pictures import MEGAPIXELS, MOST_BOXES, MOST_IMAGES
+from fbn_runtime.server.pictures import MEGAPIXELS, MOST_BOXES, MOST_IMAGES, admitted
 
 PAGE = Path(__file__).with_name("page")
 LIMITS = schemas.Limits(
@@ -46,6 +46,7 @@ def create_app(
     """Routes for `sightings` and for the `lookout` exist only if those do. The app starts and stops the latter."""
     recognizer.predict(recognizer.bundle.probe_pixels[0])  # from here on it is ready: a new model embeds the shots now
     batcher = Batcher(recognizer)
+    recognizer.intake.admit = admitted
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -109,7 +110,7 @@ async def _refuse_query(request: Request) -> None:
 
 async def _explain(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}." for fault in error.errors())
+        faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}." for fault in error.errors()[:10])
         return refusal(HTTPException(422, " ".join(faults)))
     if isinstance(error, HTTPException):
         return refusal(error)

@@ -12,6 +12,10 @@ from fbn_runtime.errors import ImageError
 from fbn_runtime.head.detections import Prediction
 from fbn_runtime.preprocessing import usable_cores
 from fbn_runtime.recognizer import Decoded, Recognizer
+from fbn_runtime.server.budgets import Budget
+from fbn_runtime.server.pictures import admitted
+
+WAITING_VIEWS = 128  # photos or boxes that are decoded and not yet answered
 
 
 class _Job(NamedTuple):
@@ -25,7 +29,8 @@ class Batcher:
 
     def __init__(self, recognizer: Recognizer) -> None:
         self._recognizer = recognizer
-        self._decoders = ThreadPoolExecutor(min(usable_cores(), 4))  # which also bounds the photos in memory
+        self._decoders = ThreadPoolExecutor(min(usable_cores(), 4))
+        self._views = Budget(WAITING_VIEWS)
         self._decoded: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._network = threading.Thread(target=self._run, name="fbn-batches", daemon=True)
 
@@ -47,7 +52,11 @@ class Batcher:
 
     def _decode(self, read: Callable[[], Query], keep: float | None, answer: Future[Prediction]) -> None:
         try:
-            self._decoded.put(_Job(self._recognizer.read(read()), keep, answer))
+            query = read()
+            self._views.take(views := max(len(query.objects), 1))
+            answer.add_done_callback(lambda _: self._views.give(views))
+            with admitted(query.image, None if query.objects else self._recognizer.bundle.preprocessing.size):
+                self._decoded.put(_Job(self._recognizer.read(query), keep, answer))
         except ImageError as error:
             answer.set_result(Prediction(None, error=str(error)))
         except Exception as error:

@@ -4,7 +4,6 @@ Names travel in bodies, never in paths, since a name may be `..` or hold a slash
 """
 
 import asyncio
-import threading
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any
@@ -18,13 +17,12 @@ from fbn_runtime.data.names import NOT_THIS
 from fbn_runtime.recognizer import Recognizer
 from fbn_runtime.server import schemas
 from fbn_runtime.server.batcher import Batcher
-from fbn_runtime.server.pictures import JPEG, THUMBNAIL, check_count, jpeg, read_upload
+from fbn_runtime.server.pictures import ENROLLING, JPEG, THUMBNAIL, check_count, jpeg, read_upload
 
 
 def gallery_routes(recognizer: Recognizer, batcher: Batcher) -> APIRouter:
     router = APIRouter(prefix="/api", tags=["gallery"])
     gallery = recognizer.gallery
-    enrolling = threading.Lock()  # one at a time, as each holds its photos in memory
 
     @router.post(
         "/predict", response_model=list[schemas.Prediction | schemas.Unreadable], response_model_exclude_unset=True
@@ -45,7 +43,7 @@ def gallery_routes(recognizer: Recognizer, batcher: Batcher) -> APIRouter:
     def enroll(form: Annotated[schemas.EnrolForm, File()]) -> Any:
         """Teach a new class, or add photos to any class, or to "Not this"."""
         check_count(form.images, form.box)
-        with enrolling:
+        with ENROLLING:
             photos = map(read_upload, form.images)
             shots = [Boxed(photo, Box.parse(form.box[0])) if form.box else photo for photo in photos]
             return recognizer.enroll(form.target, shots, dry_run=form.dry_run).as_json()

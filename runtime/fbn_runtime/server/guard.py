@@ -11,9 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from fbn_runtime.server.budgets import Bodies
+
 UPLOAD_BYTES = 128 * 10**6
 JSON_BYTES = 10**6
 UPLOAD_PATHS = ("/api/predict", "/api/enroll")
+PART_BYTES, JSON_GROWTH = 4096, 32  # what parsing adds to each part of a form, and makes of a byte of JSON
 
 # The browser then loads nothing from elsewhere, parses no string as HTML, and lets no other page frame this one.
 _POLICY = (
@@ -55,19 +58,21 @@ class Guard:
     """ASGI middleware. The page's own files and `/health` hold no data, so they need no token."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+        self._app, self._access, self._bodies = app, access, Bodies()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        limit = UPLOAD_BYTES if scope["path"] in UPLOAD_PATHS else JSON_BYTES
+        is_upload = scope["path"] in UPLOAD_PATHS
+        limit = UPLOAD_BYTES if is_upload else JSON_BYTES
         received = 0
 
         async def receive_within_limit() -> Message:  # a chunked body has no length to check beforehand
             nonlocal received
             message = await receive()
-            received += len(message.get("body", b""))
+            received += len(body := message.get("body", b""))
             _check_size(received, limit)
+            await charge(len(body) + PART_BYTES * body.count(b"\r\n--") if is_upload else JSON_GROWTH * len(body))
             return message
 
         async def send_with_headers(message: Message) -> None:
@@ -80,7 +85,8 @@ class Guard:
             self._check(scope["path"], Headers(scope=scope), limit)
         except HTTPException as error:
             return await refusal(error)(scope, receive, send_with_headers)
-        await self._app(scope, receive_within_limit, send_with_headers)
+        async with self._bodies.account() as charge:
+            await self._app(scope, receive_within_limit, send_with_headers)
 
     def _check(self, path: str, headers: Headers, limit: int) -> None:
         host = headers.get("host", "")

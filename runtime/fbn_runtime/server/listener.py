@@ -14,8 +14,10 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from fbn_runtime.errors import FbnError
+from fbn_runtime.server.connections import MOST_CONNECTIONS, Connection
 from fbn_runtime.server.guard import Access
 
+BACKLOG, ACCEPTED_AT_ONCE = 1024, 16
 _INTERNAL = ("docker", "br-", "veth", "virbr", "l4tbr")  # the last is a Jetson's USB port
 
 
@@ -30,7 +32,7 @@ class Listener:
             raise FbnError("The token must be ASCII with no spaces, since it travels in a header.")
         try:
             family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            self._socket = socket.create_server(address, family=family, backlog=1024)
+            self._socket = socket.create_server(address, family=family, backlog=BACKLOG)
         except (OSError, UnicodeError) as error:
             reason = (getattr(error, "strerror", None) or str(error)).partition(" (")[0]
             raise FbnError(f"Cannot listen on {host}, port {port}: {reason}. Give another --host or --port.") from error
@@ -67,14 +69,30 @@ class Listener:
     def serve(self, app: ASGIApp) -> None:
         """Until a signal or `stop`. Requests under way are finished first."""
         config = uvicorn.Config(
-            app, lifespan="on", ws="none", log_level="error", proxy_headers=False, timeout_graceful_shutdown=10
+            app,
+            http=Connection,
+            backlog=ACCEPTED_AT_ONCE,
+            limit_concurrency=MOST_CONNECTIONS + 2 * ACCEPTED_AT_ONCE,  # requests outlive clients that leave
+            lifespan="on",
+            ws="none",
+            log_level="error",
+            proxy_headers=False,
+            timeout_graceful_shutdown=10,
         )
-        self._server = uvicorn.Server(config)
+        self._server = _Server(config)
         self._server.run([self._socket])
 
     def stop(self) -> None:
         """From another thread."""
         self._server.should_exit = True
+
+
+class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """asyncio accepts a whole backlog at once, and would run out of files. So it is told of a short one."""
+        await super().startup(sockets)
+        for each in sockets or ():
+            each.listen(BACKLOG)
 
 
 def qr_code(link: str) -> str:

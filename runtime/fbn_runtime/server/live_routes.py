@@ -9,7 +9,7 @@ from fbn_runtime.live.lookout import Lookout
 from fbn_runtime.live.sightings import Sightings
 from fbn_runtime.recognizer import Recognizer
 from fbn_runtime.server import schemas
-from fbn_runtime.server.pictures import JPEG, THUMBNAIL, jpeg
+from fbn_runtime.server.pictures import ENROLLING, JPEG, THUMBNAIL, jpeg
 
 PREVIEW = 960
 
@@ -62,9 +62,10 @@ def sighting_routes(sightings: Sightings, recognizer: Recognizer) -> APIRouter:
     @router.post("/name", response_model=schemas.Enrolment)
     def name(request: schemas.Name) -> Any:
         """Enrol sightings as shots of a class, new or not."""
-        return recognizer.enroll(
-            request.target, [each.path.read_bytes() for each in sightings.find(request.ids)]
-        ).as_json()
+        with ENROLLING:
+            found = sightings.find(request.ids)
+            contents = {path: path.read_bytes() for path in {each.path for each in found}}
+            return recognizer.enroll(request.target, [contents[each.path] for each in found]).as_json()
 
     @router.post("/discard")
     def discard(request: schemas.Discard) -> schemas.Changed:
