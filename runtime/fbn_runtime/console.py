@@ -1,6 +1,7 @@
 """What every command shares: one-line errors, notices and progress on standard error."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any, Protocol, TypeVar
@@ -57,6 +58,12 @@ def progress_bar(items: Iterable[T], what: str, total: int | None = None) -> Ite
     return tqdm(items, desc=what, total=total, leave=False)
 
 
+def one_line(text: object) -> str:
+    """A name or a path, with escapes for what would end its field or its line, reverse it, or drive a terminal."""
+    breaking = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
+    return re.sub(breaking, lambda match: ascii(match[0])[1:-1], str(text))
+
+
 def echo(line: str, *, err: bool = False) -> None:
     """Print a line without breaking a progress bar. A file name that is not Unicode is escaped."""
     line = line.encode(errors="backslashreplace").decode()
@@ -70,7 +77,7 @@ def echo(line: str, *, err: bool = False) -> None:
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        echo(self.format(record), err=True)
+        echo(one_line(self.format(record)), err=True)
 
 
 _NOTICES = _Notices()
@@ -88,10 +95,10 @@ class Command(click.Command):
         except BrokenPipeError:
             raise  # click ends quietly
         except FbnError as error:
-            raise click.ClickException(" ".join(str(error).splitlines())) from error
+            raise click.ClickException(one_line(" ".join(str(error).splitlines()))) from error
         except OSError as error:
             message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-            raise click.ClickException(message) from error
+            raise click.ClickException(one_line(message)) from error
         except ModuleNotFoundError as error:
             package = (error.name or "").partition(".")[0]
             if package not in EXTRAS:

@@ -16,7 +16,7 @@ from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.crops import Boxed
 from fbn_runtime.data.images import ImageSource, path_of
 from fbn_runtime.data.inputs import Images, Query, each_image, each_query
-from fbn_runtime.data.names import NOT_THIS, class_or_not_this, quoted
+from fbn_runtime.data.names import NOT_THIS, class_name, quoted
 from fbn_runtime.errors import FbnError, ImageError
 from fbn_runtime.finders import open_finder
 from fbn_runtime.finders.given import BoxedViews, GivenBoxes
@@ -165,7 +165,7 @@ class Recognizer:
         """`enroll` for several classes, as one change."""
         sources: dict[str, list[ImageSource | Boxed]] = {}
         for name, images in classes.items():
-            sources.setdefault(class_or_not_this(name), []).extend(each_image(images))
+            sources.setdefault(name if name == NOT_THIS else class_name(name), []).extend(each_image(images))
         shots, reports = self.intake.take(sources, self.crop)
         if not any(report.taken or report.duplicates for report in reports):
             raise FbnError(f"There is no usable image ({why_nothing(reports)}). Nothing was changed.")

@@ -1,9 +1,10 @@
+import itertools
 import json
 
 from click.testing import CliRunner
 from PIL import Image
 
-from fbn_benchmarks.field import serving, watching
+from fbn_benchmarks.field import serving, uploads, watching
 from fbn_benchmarks.field.cli import PARTS, field
 from tests.bundles import photo
 
@@ -11,6 +12,8 @@ from tests.bundles import photo
 def test_every_part_runs_and_checks_its_answers(tmp_path, monkeypatch):
     for module in (serving, watching):
         monkeypatch.setattr(module, "SIZES", {"VGA": (64, 48), "1080p": (96, 56)})
+    monkeypatch.setattr(uploads, "PHONE", (300, 200))
+    monkeypatch.setattr(uploads, "_loads", lambda loads=uploads._loads: itertools.islice(loads(), 2))
     watching.tiny_bundle().save(tmp_path / "model.fbn")
     for kind in ("pike", "perch"):
         Image.fromarray(photo(kind, 0)).save(tmp_path / f"{kind}.png")

@@ -203,6 +203,7 @@ def test_bundle_whose_probes_fail_is_not_converted(export, bundle_file):
         ("missing.fbn", 1, "There is no bundle"),
         ("cut.fbn", 1, "damaged"),
         ("timm:resnet18x", 1, "timm has no model"),
+        ("timm:mobilenetv4", 1, "Did you mean timm:mobilenetv4_conv_small?"),
         ("timm:resnet18 --precision int8", 1, "Add --base DIR"),
         ("whole.fbn --precision int8", 1, "Add --base DIR"),
         ("whole.fbn --base empty", 1, "no sub-folder with images"),

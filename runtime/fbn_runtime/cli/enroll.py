@@ -8,7 +8,7 @@ import click
 
 from fbn_runtime.cli.manage import chosen
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, parse_region
-from fbn_runtime.console import count, echo
+from fbn_runtime.console import count, echo, one_line
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.crops import Boxed
 from fbn_runtime.data.datasets import boxes_for, has_boxes, read_scenes
@@ -45,7 +45,7 @@ def enroll(
     classes = _classes(paths, chosen(name, unknown), box)
     reports = device.open_recognizer(crop=crop).enroll_classes(classes, dry_run=dry_run)
     for report in reports:
-        echo(json.dumps(report.as_json()) if as_json else "\n".join(_describe(report)))
+        echo(json.dumps(report.as_json()) if as_json else "\n".join(map(one_line, _describe(report))))
     if dry_run:
         echo("This was a dry run: nothing was changed.", err=True)
 

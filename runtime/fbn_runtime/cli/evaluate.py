@@ -11,11 +11,11 @@ from typing import Any
 import click
 
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, keep_option
-from fbn_runtime.console import count, echo, progress_bar
+from fbn_runtime.console import count, echo, one_line, progress_bar
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.datasets import has_boxes, held_out_split, read_scenes
 from fbn_runtime.data.folders import class_folders
-from fbn_runtime.data.names import natural_order
+from fbn_runtime.data.names import natural_order, shown
 from fbn_runtime.errors import FbnError
 from fbn_runtime.evaluation.accuracy import Evaluation
 
@@ -47,7 +47,7 @@ def evaluate(
     for name, prediction in zip(progress_bar(names, "Evaluating"), predictions, strict=True):
         evaluation.add(name, prediction)
         if prediction.error:
-            echo(f"Skipped {prediction.path}: it {prediction.error}.", err=True)
+            echo(one_line(f"Skipped {prediction.path}: it {prediction.error}."), err=True)
     if not evaluation.answers:
         raise FbnError(f"{folder} holds no usable image.")
     report = evaluation.as_json()
@@ -72,7 +72,7 @@ def _evaluate_boxes(device: Device, data: Path, as_json: bool) -> None:
         if area := prediction.area:
             found[scene] = [each._replace(box=each.box and each.box.within(area)) for each in prediction.detections]
         else:
-            echo(f"Skipped {scene.path}: it {prediction.error}.", err=True)
+            echo(one_line(f"Skipped {scene.path}: it {prediction.error}."), err=True)
     if not (scores := average_precision(list(found), found.values())):
         raise FbnError(f"{data} holds no usable image with a box.")
     classes = [{"name": name, **scores[name]._asdict()} for name in sorted(scores, key=natural_order)]
@@ -82,7 +82,7 @@ def _evaluate_boxes(device: Device, data: Path, as_json: bool) -> None:
     echo(f"AP50 {means['ap50']:.1%} and AP {means['ap']:.1%} on {count(len(found), 'image')}, as means over classes.")
     echo("\n boxes    AP50      AP  class")
     for row in classes:
-        echo(f"{row['boxes']:6}  {row['ap50']:6.1%}  {row['ap']:6.1%}  {row['name']}")
+        echo(f"{row['boxes']:6}  {row['ap50']:6.1%}  {row['ap']:6.1%}  {shown(row['name'])}")
 
 
 def _describe(report: dict[str, Any]) -> Iterator[str]:
@@ -98,8 +98,8 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
     yield "\nimages  accuracy  unknown  class"
     for row in report["classes"]:
         note = "" if row["known"] else '  (not enrolled, so "unknown" is right)'
-        yield f"{row['images']:6}  {row['accuracy']:8.1%}  {row['unknown']:7.1%}  {row['name']}{note}"
+        yield f"{row['images']:6}  {row['accuracy']:8.1%}  {row['unknown']:7.1%}  {shown(row['name'])}{note}"
     if report["confusions"]:
         yield "\nWorst confusions"
     for row in report["confusions"]:
-        yield f"{row['images']:6}  {row['class']} taken for {row['label']}"
+        yield f"{row['images']:6}  {shown(row['class'])} taken for {shown(row['label'])}"

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import click
 
 from fbn_runtime.cli.options import Device, device_command, json_option
-from fbn_runtime.console import count, echo
+from fbn_runtime.console import count, echo, one_line
 from fbn_runtime.data.names import NOT_THIS, shown
 
 UNDO = "`fbn-edge undo` takes this back."
@@ -29,7 +29,7 @@ def list_classes(device: Device, name: str | None, unknown: bool, as_json: bool)
     if name is None:
         classes = gallery.classes()
         records = [asdict(info) for info in classes]
-        lines = [f"{info.shots:5}  {'yes' if info.base else '':4}  {info.name}" for info in classes]
+        lines = [f"{info.shots:5}  {'yes' if info.base else '':4}  {shown(info.name)}" for info in classes]
         lines = ["shots  base  class", *lines] if lines else ["There are no classes yet. Enrol one."]
         if strangers := gallery.shots(NOT_THIS):
             lines.append(f"{shown(NOT_THIS)} has {count(len(strangers), 'shot')}: `fbn-edge list --unknown`.")
@@ -37,7 +37,7 @@ def list_classes(device: Device, name: str | None, unknown: bool, as_json: bool)
         shots = gallery.shots(name if unknown else gallery.existing(name))
         records = [asdict(shot) for shot in shots]
         lines = [f"{shot.id}  {shot.source or ''}" for shot in shots] or [f"{shown(name)} has no enrolled shots."]
-    echo(json.dumps(records) if as_json else "\n".join(lines))
+    echo(json.dumps(records) if as_json else "\n".join(map(one_line, lines)))
 
 
 @device_command("rename")

@@ -11,11 +11,12 @@ from pathlib import Path
 import click
 
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, keep_option, parse_boxes
-from fbn_runtime.console import count, echo, progress_bar
+from fbn_runtime.console import count, echo, one_line, progress_bar
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.crops import Boxed
 from fbn_runtime.data.folders import find_images, require_images
 from fbn_runtime.data.inputs import Query
+from fbn_runtime.data.names import shown
 from fbn_runtime.errors import FbnError
 from fbn_runtime.evaluation.drawing import save_drawing
 from fbn_runtime.head.detections import Detection, Prediction
@@ -82,16 +83,17 @@ def predict(
 
 
 def _text_lines(prediction: Prediction) -> str:
+    path = one_line(prediction.path)
     if prediction.error:
-        return f"{prediction.path}\terror: it {prediction.error}"
-    return "\n".join(f"{prediction.path}\t{line}" for line in [*map(_text, prediction.detections)] or ["(nothing)"])
+        return f"{path}\terror: it {one_line(prediction.error)}"
+    return "\n".join(f"{path}\t{line}" for line in [*map(_text, prediction.detections)] or ["(nothing)"])
 
 
 def _text(found: Detection) -> str:
     box = "\t" + ",".join(f"{edge:.0f}" for edge in found.box) if found.box else ""
     if found.label is not None:
-        return f"{found.label}\t{found.confidence:.0%}{box}"
-    nearest = f"nearest: {found.top[0].label}" if found.top else "no class is enrolled yet"
+        return f"{shown(found.label)}\t{found.confidence:.0%}{box}"
+    nearest = f"nearest: {shown(found.top[0].label)}" if found.top else "no class is enrolled yet"
     return f"unknown\t({nearest}){box}"
 
 
@@ -114,8 +116,8 @@ def _csv(values: Iterable[str | float | None]) -> str:
     return line.getvalue().removesuffix("\r\n")
 
 
-def _cell(value: str | float | None) -> str | None:
+def _cell(value: str | float | None) -> str:
     if isinstance(value, float):
         return f"{value:.4f}"
-    is_formula = value and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    text = one_line(value or "")
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -6,10 +6,12 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.images import ImageSource, read_image
+from fbn_runtime.data.names import shown
+from fbn_runtime.evaluation.fonts import font_for
 from fbn_runtime.head.detections import Detection
 
 
@@ -17,10 +19,11 @@ def draw(source: ImageSource, objects: Iterable[Detection]) -> Image.Image:
     """An upright copy. A class has the same colour in every photo."""
     image = read_image(source).copy()
     pen, line = ImageDraw.Draw(image), max(round(max(image.size) / 400), 1)
-    font = ImageFont.load_default(6 + 5 * line)
     for found in reversed(list(objects)):  # the first on top
         box, label = found.box or Box(0, 0, *image.size), found.label or "unknown"
-        colour, text = _colour(label), f"{label} {found.confidence:.0%}" if found.label else label
+        font, name = font_for(shown(label))
+        font = font.font_variant(size=6 + 5 * line)
+        colour, text = _colour(label), f"{name} {found.confidence:.0%}" if found.label else name
         _, _, width, height = font.getbbox(text)
         left, top = min(box.left, image.width - width - 2 * line), max(box.top - height - line, 0)
         pen.rectangle(box, outline=colour, width=line)

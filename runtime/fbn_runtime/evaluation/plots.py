@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from fbn_plugins.files import atomic_write
 from fbn_runtime.errors import FbnError
+from fbn_runtime.evaluation.fonts import font_for
 
 LABELLED_CLASSES = 120  # more names than this cannot be read
 
@@ -31,6 +32,9 @@ def confusion_matrix(classes: Sequence[str], labels: Sequence[str], counts: np.n
     if len(labels) <= LABELLED_CLASSES:
         axes.set_xticks(range(len(labels)), labels, rotation=90, parse_math=False)  # a name may hold $
         axes.set_yticks(range(len(classes)), classes, parse_math=False)
+        for tick in (*axes.get_xticklabels(), *axes.get_yticklabels()):
+            if not tick.get_text().isascii() and isinstance(file := font_for(tick.get_text())[0].path, str):
+                tick.set_fontproperties(Path(file))
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=8)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from fbn_runtime.data.images import read_image
-from fbn_runtime.data.names import NOT_THIS, class_name, class_or_not_this, natural_order, quoted
+from fbn_runtime.data.names import NOT_THIS, class_name, class_or_not_this, natural_order, quoted, spelling
 from fbn_runtime.errors import FbnError, ImageError
 from fbn_runtime.gallery.database import Database
 from fbn_runtime.gallery.photos import Photo, box_of
@@ -127,7 +127,7 @@ class Gallery:
 
     def rename(self, old: str, new: str, *, merge: bool = False) -> bool:
         """With `merge`, `new` may be a class already, and gains all that `old` had. False if they are one."""
-        old, new = self.existing(class_name(old)), class_name(new)
+        old, new = self.existing(spelling(old)), class_name(new)
         if old == new:
             return False
 

@@ -56,7 +56,7 @@ def _pool_centre(maps: Tensor, spread: float) -> Tensor:
 def load_pretrained(name: str, size: int | None = None) -> Embedder:
     """`name` is as timm takes it; its weights are downloaded once, to Hugging Face's cache."""
     if parse_model_name(name)[0] is None and not timm.is_model(name):
-        nearest = difflib.get_close_matches(name, timm.list_pretrained(), 1)
+        nearest = _nearest(name)
         raise FbnError(f"timm has no model {name!r}." + (f" Did you mean timm:{nearest[0]}?" if nearest else ""))
     model = create_model(name, num_classes=0)
     config = resolve_model_data_config(model)
@@ -79,6 +79,14 @@ def load_pretrained(name: str, size: int | None = None) -> Embedder:
     except (AssertionError, RuntimeError) as error:
         raise FbnError(f"timm:{name} cannot take {size} px ({error}). Its weights expect {native}.") from error
     return embedder
+
+
+def _nearest(name: str) -> list[str]:
+    """Of its own family if it begins one's name. Tags are left out, as their lengths would swamp the likeness."""
+    wanted, models = name.partition(".")[0].lower(), timm.list_models(pretrained=True)
+    names = list(dict.fromkeys(model.partition(".")[0] for model in models))
+    family = [each for each in names if each.startswith(wanted)]
+    return difflib.get_close_matches(wanted, family or names, 1, 0 if family else 0.6)
 
 
 def create_model(name: str, pretrained: bool = True, **options: Any) -> nn.Module:
