@@ -74,6 +74,11 @@ def test_every_orientation_is_read_upright(format, orientation):
     assert gap(oriented(format, orientation), PICTURE) <= (0 if format in ("PNG", "TIFF") else 3)
 
 
+@pytest.mark.parametrize("format", ["JPEG", "WEBP", "AVIF", "HEIF", "PNG", "TIFF"])
+def test_a_crop_of_a_photo_that_was_turned_is_not_turned_again(format):
+    assert gap(read_image(oriented(format, 6)).crop((0, 0, 40, 30)), PICTURE[:30, :40]) < 3
+
+
 def test_a_pillow_image_is_turned_upright_and_left_unchanged(tmp_path):
     (tmp_path / "a.jpg").write_bytes(oriented("JPEG", 6))
     with Image.open(tmp_path / "a.jpg") as image:

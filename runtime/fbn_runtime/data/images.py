@@ -217,6 +217,7 @@ def _develop(
     image = _to_rgb(image, deep)
     if turn is not None:
         image, size = image.transpose(turn), size[::-1] if turn in _SIDEWAYS else size
+        image.info = {}  # or a crop of it would be turned again, by the EXIF or XMP that it inherits
     return (image.crop(_edges(crop, *image.size, shrink)), crop) if crop else (image, Box(0, 0, *size))
 
 

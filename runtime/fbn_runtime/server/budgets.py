@@ -1,12 +1,24 @@
 """Shares of memory, for which requests wait their turn."""
 
 import asyncio
+import ctypes
+import platform
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 SHARED_BYTES = 32 * 10**6
 SMALL_BYTES = 2 * 10**6  # a quarter of the shared bytes is kept for requests up to this size
+RETURNED_BYTES = 12 * 10**6  # above a 1080p frame, and below the blocks in which Pillow keeps a large picture
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def return_freed_memory() -> None:
+    """glibc otherwise learns to keep large blocks for each thread that freed them, which no budget would bound."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, RETURNED_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, RETURNED_BYTES)
 
 
 class Budget:

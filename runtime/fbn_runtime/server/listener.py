@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from fbn_runtime.errors import FbnError
+from fbn_runtime.server.budgets import return_freed_memory
 from fbn_runtime.server.connections import MOST_CONNECTIONS, Connection
 from fbn_runtime.server.guard import Access
 
@@ -68,6 +69,7 @@ class Listener:
 
     def serve(self, app: ASGIApp) -> None:
         """Until a signal or `stop`. Requests under way are finished first."""
+        return_freed_memory()
         config = uvicorn.Config(
             app,
             http=Connection,
