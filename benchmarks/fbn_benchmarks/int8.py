@@ -44,7 +44,7 @@ def int8(model: Path, photos: Path, images: int, base: Path | None) -> None:
     if sample is None or np.bincount(sample.labels).min() <= SHOTS:
         raise FbnError(f"Expected over {SHOTS} photos in each of several classes. Give more --photos or --images.")
 
-    contenders = {"FP32": open_backend("cpu-exact", bundle).embed}
+    contenders: dict[str, Embed] = {"FP32": open_backend("cpu-exact", bundle).embed}
     if (default := open_backend("cpu", bundle)).precision == "int8":
         contenders["fbn, dynamic (the default)"] = default.embed
     if base:
