@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import click
 from click.core import ParameterSource
 
-from fbn_plugins.files import atomic_write
 from fbn_runtime.console import Command, count, echo, progress_bar
 from fbn_runtime.errors import FbnError
+from fbn_runtime.outputs import BUNDLE, ENGINE, check_output, write_output
 
 if TYPE_CHECKING:
     from fbn_export.bundling import Export
@@ -110,6 +110,9 @@ def _check_options(
             raise click.UsageError(
                 f"{precision.upper()} cannot be undone, and would replace {out}. Name the new bundle with --out."
             )
+    check_output(out, BUNDLE)
+    if engine:
+        check_output(engine, ENGINE)
 
 
 def _same(one: Path, other: Path) -> bool:
@@ -155,7 +158,7 @@ def _build(bundle: "Bundle", precision: str | None, lowering: str, out: Path, co
             f"{summary}, {1e3 * engine.seconds:.2f} ms an image. Largest difference on the probes: {engine.error:.2g}."
         )
     if copy:
-        with atomic_write(copy) as file:
+        with write_output(copy, ENGINE) as file:
             file.write(engine.plan)
         limit = " It needs fbn's plugin; for trtexec or DeepStream, add --lowering folded."
         echo(f"Wrote {copy}.{limit if engine.plugin_layers else ''}")

@@ -13,10 +13,10 @@ from typing import IO
 
 import numpy as np
 
-from fbn_plugins.files import atomic_write
 from fbn_runtime.errors import FbnError, check_version
 from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.head.reference import Reference, packaged_reference
+from fbn_runtime.outputs import BUNDLE, write_output
 from fbn_runtime.preprocessing import Preprocessing
 
 FORMAT = 1
@@ -112,7 +112,7 @@ class Bundle:
         if sum(map(len, members.values())) > MAX_UNPACKED_BYTES:
             raise FbnError(f"The model is larger than a bundle's limit of {MAX_UNPACKED_BYTES >> 30} GiB.")
         # Stored, since weights barely compress and inflating them would slow every start.
-        with atomic_write(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
+        with write_output(Path(path), BUNDLE) as file, zipfile.ZipFile(file, "w") as archive:
             for name, content in members.items():
                 archive.writestr(zipfile.ZipInfo(name), content)  # a fixed date: equal bundles are equal files
 

@@ -13,14 +13,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from fbn_plugins.files import atomic_write
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.images import read_image
 from fbn_runtime.data.names import NOT_THIS, class_or_not_this, natural_order, quoted
 from fbn_runtime.errors import FbnError, check_version
-from fbn_runtime.gallery import Gallery
+from fbn_runtime.gallery import Change, Gallery
 from fbn_runtime.gallery.photos import Photo
-from fbn_runtime.gallery.shots import Shot
+from fbn_runtime.gallery.spool import Shot
+from fbn_runtime.outputs import PACK, write_output
 from fbn_runtime.recognizer import Recognizer
 
 FORMAT = 2  # adds `unknown`. A pack that has none is still of format 1, so that every release reads it
@@ -30,18 +30,16 @@ MAX_PHOTO_BYTES = 2**20  # more than the largest stored copy, even uncompressed
 
 
 class Imported(NamedTuple):
-    """A class of the packs: how many of its shots were `added`, and how many the gallery had already."""
+    """A class of the packs: how many of its shots were `added`, by which `change`, and how many were there already."""
 
     name: str
     added: int
     duplicates: int
+    change: Change | None
 
 
 def write_pack(gallery: Gallery, path: str | os.PathLike[str], names: Iterable[str] = ()) -> dict[str, int]:
     """Pack the named classes, or all that have shots, and return the number of shots of each. `NOT_THIS` is one."""
-    path = Path(path)
-    if path.exists() and not _is_pack(path):
-        raise FbnError(f"{path} exists and is no pack, so it was left as it is. Choose another name.")
     classes = _photos(gallery)
     if chosen := [gallery.existing(name) for name in names]:
         if bare := [name for name in chosen if name not in classes]:
@@ -50,11 +48,14 @@ def write_pack(gallery: Gallery, path: str | os.PathLike[str], names: Iterable[s
     if not classes:
         raise FbnError(f"There are no enrolled shots to pack in {gallery.path}.")
     _note_renamed(gallery, classes)
-    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:  # fixed dates: equal packs are equal
+    with (
+        write_output(Path(path), PACK) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):  # fixed dates: equal packs are equal
         archive.writestr(zipfile.ZipInfo(MANIFEST), _manifest(classes))
         for photo in sorted({photo for photos in classes.values() for photo in photos}):
             if (png := gallery.photo(photo)) is None:  # one long transaction would hold up every other process
-                raise FbnError(f"An enrolment in {gallery.path} was undone meanwhile. Pack it again.")
+                raise FbnError(f"A shot in {gallery.path} was erased meanwhile. Pack it again.")
             if not Photo(photo, png).is_whole():
                 raise gallery.database.damaged(f"the stored photo {photo} has changed")
             archive.writestr(zipfile.ZipInfo(f"photos/{photo}.png"), png)
@@ -65,7 +66,7 @@ def import_packs(
     recognizer: Recognizer, paths: Sequence[str | os.PathLike[str]], progress: Progress = quietly
 ) -> list[Imported]:
     """Add the packs' shots to the classes of their names, as one change. If any is damaged, nothing changes."""
-    gallery = recognizer.gallery
+    gallery, change = recognizer.gallery, None
     with ExitStack() as files:
         packs = [_Pack(Path(path), files) for path in paths]
         offered: dict[str, dict[str, _Pack]] = {}
@@ -86,9 +87,10 @@ def import_packs(
                 for photo, pack in progress(holders.items(), "Embedding", len(holders))
             }
             shots = (Shot(name, pack.photo(id), None, vectors[id]) for name in new for id, pack in new[name].items())
-            recognizer.intake.store(shots, f"import {packs[0].name if len(packs) == 1 else f'{len(packs)} packs'}")
+            what = packs[0].name if len(packs) == 1 else f"{len(packs)} packs"
+            change = recognizer.intake.store(shots, f"import {what}")
             recognizer.calibration()  # saves the prototypes, so that the next start is quick
-    return [Imported(name, len(new[name]), len(offered[name]) - len(new[name])) for name in new]
+    return [Imported(name, len(new[name]), len(offered[name]) - len(new[name]), change) for name in new]
 
 
 class _Pack:
@@ -157,15 +159,6 @@ def _is_name(text: str) -> bool:
         return class_or_not_this(text) == text
     except FbnError:
         return False
-
-
-def _is_pack(path: Path) -> bool:
-    """Or the start of one, as a cut copy is; or empty, as `mktemp` leaves it."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(30 + len(MANIFEST))  # a zip's first header, and the name after it
-    return not start or (start.startswith(b"PK") and start.endswith(MANIFEST.encode()))
 
 
 def _note_renamed(gallery: Gallery, names: Iterable[str]) -> None:

@@ -24,6 +24,7 @@ from fbn_runtime.gallery import Gallery, Revision
 from fbn_runtime.gallery.enrolment import Enrolment, review, why_nothing
 from fbn_runtime.gallery.head_cache import LiveHead
 from fbn_runtime.gallery.shots import Intake
+from fbn_runtime.gallery.spool import Spool, spool_for
 from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.detections import Detection, Prediction
 from fbn_runtime.head.open_set import Expectation, default_keep
@@ -137,8 +138,17 @@ class Recognizer:
 
     def classify(self, embeddings: np.ndarray) -> list[Detection]:
         """The head alone, on what `embed` gave."""
+        expected = f"expected finite numbers of shape (N, {self.bundle.width}), as this model's `embed` gives"
+        try:
+            vectors = np.asarray(embeddings, np.float32)
+        except (TypeError, ValueError) as error:
+            raise FbnError(f"The embeddings are no array of numbers; {expected}.") from error
+        if vectors.shape[1:] != (self.bundle.width,):
+            raise FbnError(f"The embeddings have the shape {vectors.shape}; {expected}.")
+        if not np.isfinite(vectors).all():
+            raise FbnError(f"The embeddings hold NaN or infinity; {expected}.")
         with self._lock:
-            return self._head.current().decide(embeddings, self.keep)
+            return self._head.current().decide(vectors, self.keep)
 
     def calibration(self) -> Calibration:
         """The head's, once that has caught up with the gallery."""
@@ -166,21 +176,26 @@ class Recognizer:
         sources: dict[str, list[ImageSource | Boxed]] = {}
         for name, images in classes.items():
             sources.setdefault(name if name == NOT_THIS else class_name(name), []).extend(each_image(images))
-        shots, reports = self.intake.take(sources, self.crop)
-        if not any(report.taken or report.duplicates for report in reports):
-            raise FbnError(f"There is no usable image ({why_nothing(reports)}). Nothing was changed.")
-
-        by_class = itertools.groupby(shots, lambda shot: shot.name)
-        vectors = {name: np.stack([shot.vectors for shot in taken]) for name, taken in by_class}
-        with self._lock:
-            named = [report for report in reports if report.name != NOT_THIS]  # strangers need not agree
-            vectors_of = {name: vectors[name] for name in vectors if name != NOT_THIS}
-            review(named, vectors_of, self._head.current(save=False), finds_boxes=self.finder.proposes)
-            if shots and not dry_run:
-                what = quoted(shots[0].name) if len(vectors) == 1 else f"{len(vectors)} classes"
-                self.intake.store(shots, f"enrol {what}")
-                self._head.current()  # saves the looks, so that the next start is quick
+        with spool_for(self.gallery.path, dry_run=dry_run) as spool:
+            reports = self.intake.take(sources, self.crop, spool)
+            if not any(report.taken or report.duplicates for report in reports):
+                raise FbnError(f"There is no usable image ({why_nothing(reports)}). Nothing was changed.")
+            self._review([report for report in reports if report.name != NOT_THIS], spool)  # strangers need not agree
+            grown = [report for report in reports if report.taken]
+            if dry_run or not grown:
+                return reports
+            what = quoted(grown[0].name) if len(grown) == 1 else f"{len(grown)} classes"
+            change = self.intake.store(spool.drain(), f"enrol {what}")
+        for report in grown:
+            report.change = change
+        self.calibration()  # saves the looks, so that the next start is quick
         return reports
+
+    def _review(self, reports: list[Enrolment], spool: Spool) -> None:
+        by_class = itertools.groupby(spool.shots, lambda shot: shot.name)
+        vectors = {name: np.stack([shot.vectors for shot in taken]) for name, taken in by_class if name != NOT_THIS}
+        with self._lock:
+            review(reports, vectors, self._head.current(save=False), finds_boxes=self.finder.proposes)
 
     def _batches(
         self, queries: Iterable[Query]

@@ -20,6 +20,7 @@ from fbn_runtime.gpu import library
 from fbn_runtime.gpu.engines import cached_engine
 from fbn_runtime.graphs.bank import has_banks
 from fbn_runtime.head.reference import READY
+from fbn_runtime.outputs import ENGINE, check_output
 from fbn_training.checkpoint import Checkpoint
 from tests.banks import needs
 from tests.bundles import save_photos
@@ -151,6 +152,7 @@ def test_engine_from_a_bundle_needs_neither_torch_nor_onnx_runtime(bundle_file, 
     assert done.returncode == 0, done.stderr
     assert words in done.stdout and ("built, not run" in done.stdout) != ("ms an image" in done.stdout)
     assert (tmp_path / "model.plan").read_bytes() == cached_engine(Bundle.load(bundle_file)).plan
+    check_output(tmp_path / "model.plan", ENGINE)  # so that the next export may replace it
     assert (tmp_path / "model.fbn").read_bytes() == bundle_file.read_bytes()
 
 
@@ -175,9 +177,9 @@ def test_graph_that_differs_from_torch_is_refused_and_the_old_bundle_stays(
         return sources.Source(name, graph, "fp32", embedder.preprocessing, lambda x: embedder.embed(x[..., [2, 1, 0]]))
 
     monkeypatch.setattr(sources, "_traced", traced_with_channels_swapped)
-    Path("model.fbn").write_bytes(b"earlier")
+    Path("model.fbn").write_bytes(earlier := bundle_file.read_bytes()[:5000])
     assert_refused(export(checkpoint), 1, "differs from its source")
-    assert [(path.name, path.read_bytes()) for path in Path().iterdir()] == [("model.fbn", b"earlier")]
+    assert [(path.name, path.read_bytes()) for path in Path().iterdir()] == [("model.fbn", earlier)]
 
 
 @pytest.mark.parametrize("value", [np.nan, 0.0])

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from fbn_runtime import FbnError, Recognizer
-from tests.bundles import BASE, make_bundle, photos
+from tests.bundles import BASE, make_bundle, photo, photos
 
 
 def start(function, *arguments):
@@ -87,11 +87,14 @@ def fill_the_disk(gallery):
     fbn, path = Recognizer(make_bundle(), gallery, "cpu"), Path(gallery)
     fbn.enroll("pike", photos("pike", 3))
     before = path.read_bytes()
-    for room in (30_000, 0):
+    large = [photo("perch", number, (448, 448)) for number in range(20)]
+    # Ten outgrow SQLite's cache, so that it has begun to write the file. Twenty outgrow the spool's memory.
+    for room, shots in ((500_000, large), (500_000, large[:10]), (30_000, photos("perch", 30)), (0, large[:1])):
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + room,) * 2)
         with pytest.raises(FbnError, match="Nothing was changed"):
-            fbn.enroll("perch", photos("perch", 30))
-        assert enrolled(fbn.gallery) == {"pike": 3} and path.read_bytes() == before
+            fbn.enroll("perch", shots)
+        assert path.read_bytes() == before and not Path(f"{gallery}-journal").exists()  # before any reader mends it
+        assert enrolled(fbn.gallery) == {"pike": 3}
 
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # no room even for a new model's vectors
     assert Recognizer(make_bundle(seed=1), gallery, "cpu").predict(photos("pike", 1))[0].top[0].label == "pike"

@@ -4,6 +4,8 @@ import io
 import json
 import os
 import pty
+import re
+import shlex
 import struct
 import subprocess
 import sys
@@ -59,6 +61,31 @@ def test_shots_of_not_this_are_listed_removed_and_undone(edge):
     assert sorted(listed()) == ["0.png", "2.png"]
     edge("remove", "--unknown")
     assert not listed() and 'remove "Not this"' in edge("undo").stdout and len(listed()) == 2
+
+
+def test_the_commands_that_messages_suggest_run_as_they_are(edge):
+    def paste(text, **options):
+        return edge(*shlex.split(re.search("`fbn-edge (.*?)`", text)[1]), **options).output
+
+    there = ["--gallery", "my gallery.db"]
+    shots = [save_photos(Path("a"), "pike", 5), save_photos(Path("b"), "weed", 1)]  # both have a 0.png
+    enrolled = edge("enroll", "--class", "-big pike", "--images", *shots, *there)
+    removed = paste(enrolled.stdout)
+    assert "b/0.png" not in edge("list", *there, "--", "-big pike").stdout
+    assert "Another change has come since" in paste(enrolled.stderr, code=1)
+    assert "Redone: remove 1 shot" in paste(paste(removed))
+    assert len(json.loads(edge("history", "--json", *there).stdout)["changes"]) == 2
+    assert "Erased 1 photo " in edge("purge", *there).stdout
+    assert "already" in paste(edge("backup", "saved.db", *there).stdout)
+    assert "5 shots of 1 class" in edge("restore", "saved.db").stdout
+
+
+def test_each_notice_is_printed_once(edge):
+    for kind, shots in (("cod", 4), ("perch", 1)):
+        save_photos(Path("shots", kind), kind, shots)
+    printed = edge("enroll", "--images", "shots").stdout
+    assert printed.count("lean to unknown") == 1 and "Note: This model" in printed
+    assert printed.count("only one view") == 1 and "Note on perch: There is only one view" in printed
 
 
 def test_without_a_class_each_sub_folder_is_one(edge):

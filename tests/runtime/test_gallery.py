@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
-from fbn_runtime import FbnError, Recognizer
+from fbn_runtime import Boxed, FbnError, Recognizer
+from fbn_runtime.data import crops
 from fbn_runtime.data.names import NOT_THIS
-from fbn_runtime.gallery import Gallery, classes
-from fbn_runtime.gallery.photos import encode
-from tests.bundles import BASE, photo, photos, save_photos
+from fbn_runtime.gallery import Gallery, spool
+from fbn_runtime.gallery.photos import box_of, cut_out, encode
+from tests.bundles import encoded, photo, photos, save_photos
 
 FIXTURES = Path(__file__).parent / "fixtures"
 QUERIES = [photo(kind, 900) for kind in ("cod", "eel", "pike", "perch")]
@@ -19,46 +20,6 @@ QUERIES = [photo(kind, 900) for kind in ("cod", "eel", "pike", "perch")]
 
 def contents(gallery):
     return {info.name: (info.shots, info.base) for info in gallery.classes()}
-
-
-def test_undo_takes_back_each_kind_of_change_exactly(fbn):
-    gallery = fbn.gallery
-    changes = [
-        lambda: fbn.enroll("pike", photos("pike", 3)),
-        lambda: fbn.enroll("cod", photos("cod", 2, first=100)),
-        lambda: gallery.rename("cod", "torsk"),
-        lambda: fbn.enroll("cod", photos("perch", 2)),
-        lambda: gallery.rename("eel", "pike", merge=True),
-        lambda: gallery.remove_shots("pike", [gallery.shots("pike")[0].id]),
-        lambda: gallery.remove("torsk"),
-    ]
-    states = []
-    for change in changes:
-        states.append((contents(gallery), fbn.predict(QUERIES)))
-        change()
-    untouched = dict.fromkeys(("bass", "bream", "ling", "sole"), (0, True))
-    assert contents(gallery) == untouched | {"cod": (2, False), "pike": (2, True)}
-    for state in reversed(states):
-        assert (contents(gallery), fbn.predict(QUERIES)) != state
-        gallery.undo()
-        assert (contents(gallery), fbn.predict(QUERIES)) == state
-    with pytest.raises(FbnError, match="nothing to undo"):
-        gallery.undo()
-
-
-def test_old_changes_are_forgotten_with_their_photos(fbn, monkeypatch):
-    monkeypatch.setattr(classes, "UNDO_DEPTH", 2)
-    fbn.enroll("pike", photos("pike", 1))
-    removed = fbn.gallery.shots("pike")[0].id
-    fbn.gallery.remove("pike")
-    for kind in ("perch", "tench", "roach"):
-        fbn.enroll(kind, photos(kind, 1))
-    assert fbn.gallery.photo(removed) is None
-    assert [fbn.gallery.undo(), fbn.gallery.undo()] == ["enrol 'roach'", "enrol 'tench'"]
-    for kind in ("rudd", "dace", "chub"):  # their numbers must not be those of forgotten changes
-        fbn.enroll(kind, photos(kind, 1))
-    fbn.gallery.undo()
-    assert contents(fbn.gallery).keys() - BASE == {"perch", "rudd", "dace"}
 
 
 def test_a_merge_must_be_asked_for_and_keeps_one_of_each_photo(fbn):
@@ -124,7 +85,7 @@ def run_sql(path, statement):
         (lambda path: path.write_bytes((whole := path.read_bytes())[:8192] + bytes(8192) + whole[16384:]), "damaged"),
         (lambda path: run_sql(path, "UPDATE prototypes SET data = zeroblob(length(data))"), "checksum"),
         (lambda path: run_sql(path, "PRAGMA application_id = 0"), "no fbn gallery"),
-        (lambda path: run_sql(path, "PRAGMA user_version = 2"), "Upgrade"),
+        (lambda path: run_sql(path, "PRAGMA user_version = 3"), "Upgrade"),
     ],
     ids=["cut-short", "text", "lost-pages", "changed-vector", "foreign", "newer"],
 )
@@ -179,3 +140,49 @@ def test_released_vectors_are_what_the_shots_give_today(gallery):
     for shot, data in stored.items():
         upright = np.frombuffer(data, "<f4", fbn.bundle.width)
         assert fbn.intake.embed(fbn.gallery.copy(shot))[0] == pytest.approx(upright, abs=1e-5)
+
+
+def test_a_gallery_is_a_file(bundle):
+    with pytest.raises(FbnError, match="A gallery is a file"):
+        Recognizer(bundle, ":memory:", "cpu")
+
+
+@pytest.mark.parametrize(
+    "embeddings", [np.ones((2, 47)), np.ones(48), np.full((1, 48), np.nan), "cod"], ids=["width", "rank", "nan", "text"]
+)
+def test_classify_says_what_it_expects(fbn, embeddings):
+    with pytest.raises(FbnError, match=r"shape \(N, 48\)"):
+        fbn.classify(embeddings)
+
+
+def test_an_enrolment_that_waits_on_disk_stores_the_same(fbn, tmp_path, monkeypatch):
+    shots = {"pike": photos("pike", 4), "perch": photos("perch", 3)}
+    fbn.enroll_classes(shots)
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 5000)
+    with Recognizer(fbn.bundle, tmp_path / "new/other.db", "cpu") as other:
+        other.enroll_classes(shots)
+        other.gallery.verify()
+        assert other.gallery.photos_by_class() == fbn.gallery.photos_by_class()
+        assert other.predict(QUERIES) == fbn.predict(QUERIES)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["gallery.db", "new", "other.db"]
+
+
+@pytest.mark.parametrize("orientation", [1, 6], ids=["upright", "sideways"])
+def test_a_huge_jpeg_is_decoded_only_as_large_as_its_box_needs(fbn, monkeypatch, orientation):
+    scene = Image.new("RGB", (800, 600), "grey")
+    scene.paste(Image.fromarray(photo("cod", 1)).resize((160, 128)), (560, 80))
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    jpeg = encoded(scene.rotate(90 * (orientation == 6), expand=True), "JPEG", quality=95, exif=exif)
+    shot = Boxed(jpeg, (560, 80, 720, 208))
+    whole, (expected,) = cut_out(shot), fbn.predict(shot)
+
+    monkeypatch.setattr(crops, "FULL_PIXELS", 10_000)
+    monkeypatch.setattr(crops, "BOX_SIDE", 32)
+    assert crops.read_for([shot])[0].size == (200, 150)
+    assert box_of(cut_out(shot)) == pytest.approx(box_of(whole), abs=0.01)
+    assert fbn.embed(shot)[0] @ fbn.embed(scene.crop(shot.box))[0] > 0.999
+    assert (fbn.predict(shot)[0].label, fbn.predict(shot)[0].box) == (expected.label, expected.box)
+    small = Boxed(jpeg, (0, 0, 20, 20))
+    assert crops.read_for([shot, small])[0].size == (800, 600)
+    monkeypatch.setattr(crops, "MOST_PIXELS", 400_000)
+    assert crops.read_for([small])[0].size == (400, 300)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
 
 from fbn_runtime import Boxed, FbnError, ImageError
 from tests.bundles import encoded, photo
@@ -42,11 +43,11 @@ def test_boxes_of_any_form_mix_with_whole_photos(fbn):
 
 def test_a_photo_is_decoded_once_for_all_its_boxes(fbn, tmp_path, monkeypatch):
     Image.fromarray(SCENE).save(path := tmp_path / "scene.png")
-    opened, decode = [], Image.open
-    monkeypatch.setattr(Image, "open", lambda file, **options: opened.append(file) or decode(file, **options))
+    decoded, prepare = [], PngImageFile.load_prepare
+    monkeypatch.setattr(PngImageFile, "load_prepare", lambda image: decoded.append(image) or prepare(image))
     predictions = fbn.predict(Boxed(str(path), box) for box in BOXES)
     assert [(each.path, each.label) for each in predictions] == [(str(path), label) for label in LABELS]
-    assert len(opened) == 1
+    assert len(decoded) == 1
 
 
 def test_a_camera_may_reuse_its_buffer_between_boxes(fbn):

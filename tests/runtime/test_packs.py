@@ -128,7 +128,9 @@ def test_a_sound_zip_with_wrong_contents_is_refused(fbn, packs, gallery, tmp_pat
 
 
 def test_a_pack_of_format_1_still_imports(fbn):
-    assert import_packs(fbn, [Path(__file__).parent / "fixtures/pack-1.pack"]) == [("pike", 3, 0)]
+    assert import_packs(fbn, [Path(__file__).parent / "fixtures/pack-1.pack"]) == [
+        ("pike", 3, 0, (1, "import 'pack-1.pack'"))
+    ]
     assert fbn.predict(photos("pike", 1))[0].label == "pike"
 
 

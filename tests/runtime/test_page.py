@@ -47,11 +47,13 @@ def test_on_a_phone_teach_try_rename_remove_and_undo(browser, fbn):
         press(page, "Enrol 5 photos")
         expect(page.locator("#report")).to_contain_text(f"{HOSTILE}: 4 shots taken")
         expect(page.locator("#report li")).to_contain_text("Skipped: it is not an image")
+        expect(page.locator("#report .notice").first).to_contain_text("lean to unknown")
         assert fits(page)
 
         press(page, "Look")
         page.set_input_files("#try input[capture]", files(pngs("pike", 1)))
         expect(page.locator("#try-result strong")).to_have_text(HOSTILE)
+        expect(page.locator("#try-result img")).to_have_css("width", "112px")
         assert fits(page)
 
         press(page, "Classes")
@@ -75,6 +77,30 @@ def test_on_a_phone_teach_try_rename_remove_and_undo(browser, fbn):
     assert len(fbn.gallery.shots("pike")) == 4
 
 
+def test_undo_means_this_pages_change_and_redo_brings_one_back(browser, fbn):
+    fbn.enroll("pike", photos("pike", 2))
+    with serving(fbn) as listener, visit(browser, listener.links()[0], **PHONE) as page:
+        press(page, "Classes")
+        page.locator(".class").click()
+        press(page, "Remove class")
+        expect(page.locator("#toast")).to_contain_text("Removed pike")
+        fbn.enroll("perch", photos("perch", 2))  # as someone else might
+        press(page.locator("#toast"), "Undo")
+        expect(page.locator("#toast")).to_contain_text("Another change has come since: enrol 'perch'")
+        expect(page.locator(".class")).to_contain_text("perch")
+
+        asked = []
+        page.once("dialog", lambda dialog: (asked.append(dialog.message), dialog.accept()))
+        expect(page.locator("#undo")).to_have_attribute("title", "Undo: enrol 'perch'")
+        press(page.locator("header"), "Undo")
+        expect(page.locator(".class")).to_have_count(0)
+        assert "enrol 'perch'" in asked[0]
+        press(page.locator("header"), "Redo")
+        assert fits(page)
+        press(page.locator("#sheet"), "Redo")
+        expect(page.locator(".class")).to_contain_text("perch")
+
+
 def test_on_a_desktop_drop_photos_name_unknowns_and_follow_the_camera(browser, fbn, tmp_path):
     sightings = Sightings(tmp_path / "unknown", fbn)
     for kind, count in (("perch", 4), ("tench", 1)):
@@ -88,6 +114,8 @@ def test_on_a_desktop_drop_photos_name_unknowns_and_follow_the_camera(browser, f
             press(group, "Photo 1")
             group.get_by_role("combobox").fill("perch")
             press(group, "Enrol 3")
+            expect(page.locator("#sheet")).to_contain_text("lean to unknown")
+            press(page, "Close")
             expect(page.locator(".class")).to_contain_text("perch3 shots")
             rest = page.locator(".group", has_text="2 seen once")
             press(rest, "Photo 1")

@@ -36,7 +36,9 @@ def test_the_api_does_what_the_commands_do(api, fbn):
     name = "../a/<b> é"
     rehearsal = api.upload("/api/enroll", [*pngs("pike", 4), b"notes"], name=name, dry_run="true").json()
     assert api.get("/api/status").json()["undo"] is None
-    assert api.upload("/api/enroll", [*pngs("pike", 4), b"notes"], name=name).json() == rehearsal
+    report = api.upload("/api/enroll", [*pngs("pike", 4), b"notes"], name=name).json()
+    assert report == rehearsal | {"change": 1} and rehearsal["change"] is None
+    assert report["notices"] == fbn.enroll("x", pngs("pike", 4), dry_run=True).notices != []
     assert rehearsal["shots"] == 4 and rehearsal["skipped"][0]["source"] == "image 5"
 
     queries = [*pngs("pike", 1), b"", *pngs("tench", 1)]
@@ -49,8 +51,22 @@ def test_the_api_does_what_the_commands_do(api, fbn):
     api.post("/api/rename", old=name, new="pike")
     api.post("/api/remove", name="pike", shots=[shot])
     assert len(fbn.gallery.shots("pike")) == 3
+    assert api.get(f"/api/photos/{shot}").status == 404
     api.post("/api/remove", name="pike")
     assert api.post("/api/undo").json() == {"undone": "remove 'pike'"}
+
+
+def test_one_persons_undo_does_not_take_anothers_change(api, fbn):
+    mine = api.post("/api/remove", name="cod").json()["change"]
+    theirs = api.upload("/api/enroll", pngs("pike", 2), name="pike").json()
+    assert "come since: enrol 'pike'" in api.post("/api/undo", change=mine).json()["error"]
+    api.post("/api/undo", change=theirs["change"])
+    assert api.get(f"/api/photos/{theirs['ids'][0]}").status == 404
+    assert api.get("/api/history").json() == {
+        "changes": [{"number": mine, "summary": "remove 'cod'"}],
+        "undone": [{"number": theirs["change"], "summary": "enrol 'pike'"}],
+    }
+    assert api.post("/api/redo").json()["changed"] and len(fbn.gallery.shots("pike")) == 2
 
 
 def test_not_this_is_asked_for_by_a_field_of_its_own(api):

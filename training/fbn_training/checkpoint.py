@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fbn_runtime.errors import FbnError
 from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.outputs import CHECKPOINT, check_output
 from fbn_training.embedder import Embedder
 from fbn_training.models.resnet import Architecture
 from fbn_training.tensor_file import prefixed, read_record, read_tensors, section, write_tensors
@@ -71,6 +72,7 @@ class Checkpoint:
         if not self.is_detector:
             tensors["sample_labels"] = torch.tensor(self.sample_labels[photos])
         record = {"detector" if self.is_detector else "architecture": asdict(self.architecture)}
+        check_output(Path(path), CHECKPOINT)
         write_tensors(path, KIND, record | {"classes": self.base.names, "run": self.run}, tensors)
 
     @classmethod

@@ -6,6 +6,7 @@ from pathlib import Path
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.scenes import Scenes
 from fbn_runtime.errors import FbnError
+from fbn_runtime.outputs import CHECKPOINT, check_output
 from fbn_training.classification.training import train_classifier
 from fbn_training.data.footage import find_footage
 from fbn_training.distributed import ONE_PROCESS, World
@@ -31,6 +32,7 @@ def train(
         earlier.check_recipe(recipe)
     if (footage := find_footage(unlabelled)) and not (isinstance(recipe, Recipe) and recipe.teacher):
         raise FbnError("Only a teacher can make use of unlabelled footage. Add --teacher timm:NAME.")
+    check_output(out, CHECKPOINT)
     run = Run(recipe, out, earlier, progress, world, footage)
     if isinstance(recipe, Recipe) and not isinstance(data, Scenes):
         return train_classifier(data, recipe, run)

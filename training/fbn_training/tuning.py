@@ -12,6 +12,7 @@ from torch import Tensor
 from fbn_runtime.console import Progress, quietly
 from fbn_runtime.data.folders import class_folders
 from fbn_runtime.errors import FbnError
+from fbn_runtime.outputs import CHECKPOINT, check_output
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.classification.session import base_importance, open_session
 from fbn_training.classification.training import top1
@@ -97,6 +98,7 @@ def _check(source: Path, shots: Path, out: Path, rate: float | None) -> None:
     for given in (source, shots):
         if out.exists() and given.exists() and out.samefile(given):
             raise FbnError(f"The new checkpoint would overwrite {given}. Give --out another name.")
+    check_output(out, CHECKPOINT)
     if not shots.exists():
         raise FbnError(f"There are no shots at {shots}; expected a folder of class folders, or a gallery.")
 

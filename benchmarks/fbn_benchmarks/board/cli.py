@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 
-from fbn_plugins.files import atomic_write
 from fbn_runtime.console import Command
+from fbn_runtime.outputs import BOARD_REPORT, write_output
 
 STEP_SECONDS = 1800  # an engine can take many minutes to build on a small board
 LOG_LINES = 60
@@ -43,7 +43,7 @@ def board(model: Path, seconds: float, out: Path) -> None:
     """
     from fbn_benchmarks.board.steps import STEPS
 
-    if out.suffix != ".md":  # which also keeps it from replacing a model or a gallery
+    if out.suffix != ".md":
         raise click.BadParameter(f"{out} must end in .md, as the report is Markdown.", param_hint="--out")
     report = "# fbn board report\n"
     for title in STEPS:
@@ -57,7 +57,7 @@ def board(model: Path, seconds: float, out: Path) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
+    with write_output(path, BOARD_REPORT) as file:
         file.write(text.encode())
 
 

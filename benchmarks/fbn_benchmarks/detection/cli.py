@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from fbn_benchmarks.detection.protocol import Protocol
-from fbn_benchmarks.results import write_json
+from fbn_benchmarks.results import results_file, write_json
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
 from fbn_training.recipe import DETECTOR_RATE, DetectorRecipe
@@ -27,7 +27,9 @@ COLUMNS = ("base_ap50", "new_ap50", "new_ap50_deviation", "base_ap", "new_ap")
 @click.option("--draws", type=click.IntRange(1), default=3, help="Random choices of the shots.")
 @click.option("--validate", is_flag=True, help="For choosing settings: score on the validation split.")
 @click.option("--rate", type=click.FloatRange(0, 1, min_open=True), help="Of both kinds of tuning, with --validate.")
-@click.option("--out", type=PATH, help=f"The JSON.  [default: {RESULTS}, or none with --validate]")
+@click.option(
+    "--out", type=results_file, metavar="FILE", help=f"The JSON.  [default: {RESULTS}, or none with --validate]"
+)
 def detection(
     data: Path,
     recipe_file: Path | None,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from fbn_benchmarks.results import write_json
+from fbn_benchmarks.results import results_file, write_json
 from fbn_runtime.cli.options import PATH, Device
 from fbn_runtime.console import Command, echo
 
@@ -19,7 +19,7 @@ PARTS = ("serve", "uploads", "watch", "enrol", "memory", "pack")
 @click.option("--only", type=click.Choice(PARTS), multiple=True, help="Run only this part. May be repeated.")
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), default=3, help="For each contender in a race.")
 @click.option("--frames", type=click.IntRange(1000), default=100_000, help="For the memory test.")
-@click.option("--out", type=PATH, help="Also write the figures here, as JSON.")
+@click.option("--out", type=results_file, metavar="FILE", help="Also write the figures here, as JSON.")
 def field(
     model: Path, backend: str, photos: Path | None, only: tuple[str, ...], seconds: float, frames: int, out: Path | None
 ) -> None:

@@ -11,7 +11,7 @@ import click
 
 from fbn_benchmarks.fscil.cli import backend_option, data_option, draws_option, validate_option
 from fbn_benchmarks.fscil.protocol import Protocol
-from fbn_benchmarks.results import write_json
+from fbn_benchmarks.results import results_file, write_json
 from fbn_runtime.backends import open_backend
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
@@ -32,7 +32,7 @@ HEADS = ("fbn", "mean prototypes", "tuned prototypes")
 @validate_option
 @backend_option
 @draws_option
-@click.option("--out", type=PATH, default="ablation.json")
+@click.option("--out", type=results_file, metavar="FILE", default="ablation.json")
 def ablation(
     data: Path,
     recipe_file: Path,

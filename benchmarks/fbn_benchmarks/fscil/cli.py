@@ -8,7 +8,7 @@ from click.core import ParameterSource
 
 from fbn_benchmarks.fscil import report
 from fbn_benchmarks.fscil.protocol import Protocol
-from fbn_benchmarks.results import write_json
+from fbn_benchmarks.results import results_file, write_json
 from fbn_runtime.backends import CHOICES, open_backend
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
@@ -31,7 +31,13 @@ validate_option = click.option(
 @backend_option
 @click.option("--shots", type=click.IntRange(1), help="Photos of a new class in a draw.  [default: as listed, or 5]")
 @draws_option
-@click.option("--out", type=PATH, default="fscil.json", help="The JSON. The plot goes beside it, as a PNG.")
+@click.option(
+    "--out",
+    type=results_file,
+    metavar="FILE",
+    default="fscil.json",
+    help="The JSON. The plot goes beside it, as a PNG.",
+)
 def fscil(
     data: Path,
     model: str,

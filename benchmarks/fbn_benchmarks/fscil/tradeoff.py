@@ -9,7 +9,7 @@ import click
 
 from fbn_benchmarks.fscil.cli import draws_option
 from fbn_benchmarks.fscil.protocol import Protocol
-from fbn_benchmarks.results import write_json
+from fbn_benchmarks.results import results_file, write_json
 from fbn_runtime.backends import open_backend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.cli.options import PATH
@@ -33,7 +33,13 @@ SHARED = ("data", "shots", "draws", "classes_by_session")  # what results must a
 @click.option("--data", type=PATH, help="Results that do not exist yet are measured on this, and written.")
 @draws_option
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), default=5.0, help="Of timing, for each model.")
-@click.option("--out", type=PATH, default="tradeoff.json", help="The JSON. The plot goes beside it, as a PNG.")
+@click.option(
+    "--out",
+    type=results_file,
+    metavar="FILE",
+    default="tradeoff.json",
+    help="The JSON. The plot goes beside it, as a PNG.",
+)
 def tradeoff(
     models: tuple[tuple[str, Path, Path], ...], data: Path | None, draws: int, seconds: float, out: Path
 ) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from fbn_benchmarks.results import write_json
+from fbn_benchmarks.results import results_file, write_json
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
 
@@ -20,7 +20,13 @@ TESTS = ("scaled", "flipped", "rotated")
 @click.option("--epochs", type=click.IntRange(1), default=3)
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0)
 @click.option("--validate", is_flag=True, help="For choosing settings: test on the last sixth of the training digits.")
-@click.option("--out", type=PATH, default="mnist.json", help="The JSON. A t-SNE picture goes beside it, as a PNG.")
+@click.option(
+    "--out",
+    type=results_file,
+    metavar="FILE",
+    default="mnist.json",
+    help="The JSON. A t-SNE picture goes beside it, as a PNG.",
+)
 def mnist(data: Path, only: tuple[str, ...], epochs: int, seed: int, validate: bool, out: Path) -> None:
     """Train on upright digits and test on scaled, flipped and rotated ones, with filter banks and without."""
     from fbn_benchmarks.mnist.digits import Digits

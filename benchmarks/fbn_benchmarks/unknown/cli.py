@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from fbn_benchmarks.results import write_json
+from fbn_benchmarks.results import results_file, write_json
 from fbn_plugins.files import cache_dir
 from fbn_runtime.backends import open_backend
 from fbn_runtime.bundle import Bundle
@@ -21,7 +21,7 @@ from fbn_runtime.console import Command, echo
 @click.option("--base-photos", type=click.IntRange(10), default=100, help="Of each fish, if the model has no base.")
 @click.option("--only", metavar="WORDS", default="", help="Run the cases whose names have these words.")
 @click.option("--validate", is_flag=True, help="Use the classes that settings are chosen on.")
-@click.option("--out", type=PATH, default="unknown.json", help="The results.")
+@click.option("--out", type=results_file, metavar="FILE", default="unknown.json", help="The results.")
 def unknown(data: Path, model: Path, draws: int, base_photos: int, only: str, validate: bool, out: Path) -> None:
     """Per cent of known objects that get a label, and of strangers, by default and under two plain rules."""
     from fbn_benchmarks.remembering import Remembering

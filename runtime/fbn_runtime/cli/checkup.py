@@ -133,7 +133,6 @@ def _gallery(gallery: Gallery, bundle: Bundle) -> str:
         return f"{gallery.path} will be made by the first enrolment"
     derived = Derived(gallery, bundle)
     gallery.verify()
-    derived.verify()
     classes = gallery.classes()
     contents = f"{count(len(classes), 'class')}, {count(sum(info.shots for info in classes), 'shot')}"
     return f"{gallery.path}: {contents}. {derived.lost_base_classes() or ''}"

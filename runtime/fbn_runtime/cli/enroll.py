@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from fbn_runtime.cli.hints import hint, undo_hint
 from fbn_runtime.cli.manage import chosen
 from fbn_runtime.cli.options import PATH, Device, crop_option, device_command, json_option, parse_region
 from fbn_runtime.console import count, echo, one_line
@@ -46,8 +47,11 @@ def enroll(
     reports = device.open_recognizer(crop=crop).enroll_classes(classes, dry_run=dry_run)
     for report in reports:
         echo(json.dumps(report.as_json()) if as_json else "\n".join(map(one_line, _describe(report))))
-    if dry_run:
-        echo("This was a dry run: nothing was changed.", err=True)
+    if not as_json:
+        for line in _notices(reports):
+            echo(one_line(line))
+    change = next((report.change for report in reports if report.change), None)
+    echo("This was a dry run: nothing was changed." if dry_run else undo_hint(change), err=True)
 
 
 def _classes(paths: list[Path], name: str | None, box: Box | None) -> dict[str, list[Path | Boxed]]:
@@ -108,7 +112,16 @@ def _describe(report: Enrolment) -> Iterator[str]:
         yield f"  Skipped: {source} {reason}."
     for source, other in report.shared:
         yield f"  Check: {source} is also a shot of {shown(other)}."
+    ids = dict(zip(report.taken, report.ids, strict=True))
     for source in report.outliers:
-        yield f"  Check: {source} disagrees with the other shots. `fbn-edge remove --shot` takes it out."
+        removal = hint("remove", "--shot", ids[source][:8], *["--"] * report.name.startswith("-"), report.name)
+        yield f"  Check: {source} disagrees with the other shots. {removal} takes it out."
     if report.nearest:
         yield f"  Most likely to be confused with: {report.nearest.label} (score {report.nearest.score:.2f})."
+
+
+def _notices(reports: list[Enrolment]) -> Iterator[str]:
+    """Each once, with the classes that it is about unless that is all of them."""
+    for notice in dict.fromkeys(notice for report in reports for notice in report.notices):
+        names = [report.name for report in reports if notice in report.notices]
+        yield f"Note: {notice}" if len(names) == len(reports) else f"Note on {', '.join(names)}: {notice}"

@@ -18,6 +18,7 @@ from fbn_runtime.data.folders import class_folders
 from fbn_runtime.data.names import natural_order, shown
 from fbn_runtime.errors import FbnError
 from fbn_runtime.evaluation.accuracy import Evaluation
+from fbn_runtime.outputs import PLOT, check_output
 
 
 @device_command("evaluate")
@@ -37,6 +38,8 @@ def evaluate(
         if plot or keep or crop:
             raise click.UsageError("--plot, --keep and --crop do not go with boxes: every box of every photo counts.")
         return _evaluate_boxes(device, folder, as_json)
+    if plot:
+        check_output(plot, PLOT)
     plots = plot and importlib.import_module("fbn_runtime.evaluation.plots")  # fails before the long part
     classes = class_folders(folder, "test")
     recognizer = device.open_recognizer(keep, crop)

@@ -1,15 +1,14 @@
-"""`fbn-edge list`, `rename`, `remove` and `undo`. None of them runs the model."""
+"""`fbn-edge list`, `rename` and `remove`. None of them runs the model."""
 
 import json
 from dataclasses import asdict
 
 import click
 
+from fbn_runtime.cli.hints import undo_hint
 from fbn_runtime.cli.options import Device, device_command, json_option
 from fbn_runtime.console import count, echo, one_line
 from fbn_runtime.data.names import NOT_THIS, shown
-
-UNDO = "`fbn-edge undo` takes this back."
 
 
 def chosen(name: str | None, unknown: bool) -> str | None:
@@ -46,8 +45,8 @@ def list_classes(device: Device, name: str | None, unknown: bool, as_json: bool)
 @click.option("--merge", is_flag=True, help="If NEW is a class already, join the two.")
 def rename(device: Device, old: str, new: str, merge: bool) -> None:
     """Give a class, base or enrolled, another name."""
-    changed = device.open_gallery().rename(old, new, merge=merge)
-    echo(f"{old} is now {new}. {UNDO}" if changed else f"{old} has that name already.")
+    change = device.open_gallery().rename(old, new, merge=merge)
+    echo(f"{old} is now {new}. {undo_hint(change)}" if change else f"{old} has that name already.")
 
 
 @device_command("remove")
@@ -62,13 +61,7 @@ def remove(device: Device, name: str | None, unknown: bool, shots: tuple[str, ..
         raise click.UsageError("Missing argument 'NAME'.")
     gallery = device.open_gallery()
     if shots:
-        echo(f"Removed {count(gallery.remove_shots(name, shots), 'shot')} of {shown(name)}. {UNDO}")
+        photos = {gallery.find_shot(name, shot) for shot in shots}
+        echo(f"Removed {count(len(photos), 'shot')} of {shown(name)}. {undo_hint(gallery.remove_shots(name, photos))}")
     else:
-        gallery.remove(name)
-        echo(f"Removed {shown(name)}. {UNDO}")
-
-
-@device_command("undo")
-def undo(device: Device) -> None:
-    """Take back the last change to the gallery. Repeat it to go further back."""
-    echo(f"Undone: {device.open_gallery().undo()}.")
+        echo(f"Removed {shown(name)}. {undo_hint(gallery.remove(name))}")

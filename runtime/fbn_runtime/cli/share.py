@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from fbn_runtime.cli.manage import UNDO
+from fbn_runtime.cli.hints import undo_hint
 from fbn_runtime.cli.options import PATH, Device, device_command, json_option
 from fbn_runtime.console import count, echo, progress_bar
 from fbn_runtime.data.names import NOT_THIS, as_label, shown
@@ -34,5 +34,6 @@ def import_(device: Device, files: tuple[Path, ...], as_json: bool) -> None:
     for imported in classes:
         known = f", {imported.duplicates} here already" if imported.duplicates else ""
         line = f"{shown(imported.name)}: {count(imported.added, 'shot')} added{known}."
-        echo(json.dumps(imported._asdict() | {"name": as_label(imported.name)}) if as_json else line)
-    echo(UNDO if any(imported.added for imported in classes) else "Nothing was changed.", err=as_json)
+        record = {"name": as_label(imported.name), "added": imported.added, "duplicates": imported.duplicates}
+        echo(json.dumps(record) if as_json else line)
+    echo(undo_hint(classes[0].change if classes else None), err=as_json)

@@ -1,12 +1,19 @@
 """An object that the user has boxed. Shots and queries are both located and cropped here."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from PIL import Image
 
 from fbn_runtime.data.boxes import Box
-from fbn_runtime.data.images import ImageSource
+from fbn_runtime.data.images import ImageSource, path_of, read_area, read_header
 from fbn_runtime.errors import FbnError, ImageError
+
+FULL_PIXELS = 25_000_000  # a photo up to this size is decoded whole
+MOST_PIXELS = 65_000_000  # at 4 bytes each; a larger JPEG is decoded at half its size, however small the box
+BOX_SIDE = 512  # more than a stored copy or a network's input shows of a box
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,19 @@ class Boxed:
             edges = ",".join(f"{edge:g}" for edge in self.box)
             raise ImageError(f"is {width}×{height} pixels, and the box {edges} has no area inside it")
         return inside.scaled(width, height)
+
+
+def read_for(objects: Sequence[Boxed]) -> tuple[Image.Image, Box]:
+    """`read_area` of the image that they share. A huge JPEG comes only as large as its smallest box needs."""
+    source = Path(path) if (path := path_of(objects[0].image)) else objects[0].image
+    if isinstance(source, bytes) or (isinstance(source, Path) and source.is_file()):  # a pipe can be read only once
+        (width, height), _ = read_header(source)
+        if width * height > FULL_PIXELS:
+            boxes = [each.locate(width, height) for each in objects]
+            side = min(min(box.right - box.left, box.bottom - box.top) for box in boxes)
+            factor = max(math.floor(side / BOX_SIDE), 2 if width * height > MOST_PIXELS else 1)
+            return read_area(source, min(width, height) // factor)
+    return read_area(source)
 
 
 def crop(image: Image.Image, box: Box) -> Image.Image:

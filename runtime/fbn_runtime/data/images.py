@@ -111,9 +111,9 @@ def memory_for(content: bytes, at_least: int | None = None) -> tuple[tuple[int, 
         return stored, footprint(image, stored) + len(content) * (1 if image.format in _JPEGS else FILE_COPIES)
 
 
-def read_header(path: Path) -> tuple[tuple[int, int], int]:
+def read_header(source: Path | bytes) -> tuple[tuple[int, int], int]:
     """The photo's upright width and height, and its EXIF orientation if that swaps them, or else 1."""
-    with _explained(), path.open("rb") as file:
+    with _explained(), source.open("rb") if isinstance(source, Path) else io.BufferedReader(io.BytesIO(source)) as file:
         image, orientation = _open(file), 1
         with suppress(Exception):
             orientation = Image.Image.getexif(image)[ExifTags.Base.Orientation]  # a PNG's own method decodes it

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from fbn_plugins.files import atomic_write
 from fbn_runtime.errors import FbnError
 from fbn_runtime.evaluation.fonts import font_for
+from fbn_runtime.outputs import PLOT, write_output
 
 LABELLED_CLASSES = 120  # more names than this cannot be read
 
@@ -17,7 +17,7 @@ def save(figure: Figure, path: Path) -> None:
     kind = path.suffix[1:].lower() or "png"
     if kind not in figure.canvas.get_supported_filetypes():
         raise FbnError(f"{path} is of no kind that can be drawn; expected .png, .svg or .pdf.")
-    with atomic_write(path) as file:
+    with write_output(path, PLOT) as file:
         figure.savefig(file, format=kind, dpi=120, bbox_inches="tight")
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fbn_runtime.data.boxes import Box
-from fbn_runtime.data.images import read_area
+from fbn_runtime.data.crops import read_for
 from fbn_runtime.data.inputs import Query
 from fbn_runtime.finders import Finder
 from fbn_runtime.head.regions import Regions
@@ -26,12 +26,12 @@ class GivenBoxes:
         self._model = model
 
     def read(self, query: Query) -> BoxedViews:
-        """At full resolution, since a box may be small."""
-        image, area = read_area(query.image)
-        boxes = [each.locate(*image.size) for each in query.objects]
+        image, area = read_for(query.objects)
+        boxes = [each.locate(int(area.right), int(area.bottom)) for each in query.objects]
         # Or a float's last bit would add a row of pixels to a crop. A box that is thinner still keeps its one.
         boxes = [box.rounded(6) if min(box.right - box.left, box.bottom - box.top) > 1e-5 else box for box in boxes]
-        return BoxedViews(self._model.read_boxes(image, boxes), np.array([box.within(area) for box in boxes]), area)
+        decoded = [box.scaled(image.width / area.right, image.height / area.bottom) for box in boxes]
+        return BoxedViews(self._model.read_boxes(image, decoded), np.array([box.within(area) for box in boxes]), area)
 
     def find(self, images: Sequence[BoxedViews]) -> list[Regions]:
         return [

@@ -3,22 +3,21 @@
 import difflib
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
+from fbn_runtime.console import count
 from fbn_runtime.data.images import read_image
 from fbn_runtime.data.names import NOT_THIS, class_name, class_or_not_this, natural_order, quoted, spelling
 from fbn_runtime.errors import FbnError, ImageError
+from fbn_runtime.gallery import history
 from fbn_runtime.gallery.database import Database
+from fbn_runtime.gallery.history import Change
 from fbn_runtime.gallery.photos import Photo, box_of
-
-UNDO_DEPTH = 100
-REVISIONS_KEPT = 1000
 
 
 @dataclass(frozen=True)
@@ -46,9 +45,16 @@ class Revision(NamedTuple):
 
 
 class Gallery:
-    """The file at `path`, as seen by a model with these `base_classes`."""
+    """The file at `path`, as seen by a model with these `base_classes`.
+
+    A method that changes it returns the `Change`, or None if there was nothing to do.
+    """
 
     def __init__(self, path: str | os.PathLike[str], base_classes: Sequence[str] = ()) -> None:
+        if os.fspath(path) in (":memory:", ""):  # SQLite's names for a database that has no file
+            raise FbnError(
+                f"A gallery is a file, and {os.fspath(path)!r} names none. For a trial, use a temporary one."
+            )
         self.path = Path(path)
         self.database = Database(self.path)
         self.base_classes = frozenset(base_classes)
@@ -102,7 +108,7 @@ class Gallery:
             return [name for (name,) in db.execute(query, [photo])]
 
     def photo(self, photo: str) -> bytes | None:
-        """The stored copy of a shot, as a PNG."""
+        """The stored copy of a shot, as a PNG, even if only the history holds it."""
         with self.database.transaction() as db:
             row = db.execute("SELECT png FROM photos WHERE id = ?", [photo]).fetchone()
         return row[0] if row else None
@@ -117,68 +123,87 @@ class Gallery:
             raise self.database.damaged(f"the stored photo {photo} {error}") from error
         return copy
 
-    def add(self, shots: Iterable[tuple[str, Photo, str | None]], summary: str) -> None:
+    def add(self, shots: Iterable[tuple[str, Photo, str | None]], summary: str) -> Change | None:
         """Add each (class, photo, source) that is not there yet, as one change."""
-        with self._change(summary) as (db, change):
+        with self.database.transaction(write=True) as db:
+            number = history.next_number(db)
             for name, photo, source in shots:
                 db.execute("INSERT OR IGNORE INTO photos VALUES (?, ?)", photo)
                 source = source and _absolute(source)
-                db.execute("INSERT OR IGNORE INTO shots VALUES (?, ?, ?, ?, NULL)", [name, photo.id, source, change])
+                db.execute("INSERT OR IGNORE INTO shots VALUES (?, ?, ?, ?, NULL)", [name, photo.id, source, number])
+            return history.record(db, number, summary)
 
-    def rename(self, old: str, new: str, *, merge: bool = False) -> bool:
-        """With `merge`, `new` may be a class already, and gains all that `old` had. False if they are one."""
+    def rename(self, old: str, new: str, *, merge: bool = False) -> Change | None:
+        """With `merge`, `new` may be a class already, and gains all that `old` had."""
         old, new = self.existing(spelling(old)), class_name(new)
         if old == new:
-            return False
+            return None
 
         def check() -> None:
             if self.existing(old) and not merge and self._exists(new):
                 raise FbnError(f"There is already a class {new!r}. To join the two, ask for a merge (--merge).")
 
         check()  # before a change makes the file, and again once no other writer can interfere
-        with self._change(f"rename {old!r} to {new!r}") as (db, change):
+        with self.database.transaction(write=True) as db:
             check()
+            number = history.next_number(db)
             db.execute(
                 "INSERT OR IGNORE INTO shots SELECT ?, photo, source, ?, NULL FROM shots"
                 " WHERE class = ? AND removed IS NULL",
-                [new, change, old],
+                [new, number, old],
             )
-            self._vacate(db, change, old, new)
-        return True
+            self._vacate(db, number, old, new)
+            return history.record(db, number, f"rename {old!r} to {new!r}")
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str) -> Change | None:
         """Remove a class, base or enrolled, with its shots; or all the shots of `NOT_THIS`."""
         name = self.existing(name)
-        with self._change(f"remove {quoted(name)}") as (db, change):
-            self._vacate(db, change, self.existing(name), None)
+        with self.database.transaction(write=True) as db:
+            self._vacate(db, number := history.next_number(db), self.existing(name), None)
+            return history.record(db, number, f"remove {quoted(name)}")
 
-    def remove_shots(self, name: str, shots: Iterable[str]) -> int:
-        """Each of `shots` is an id, its start, or the path or file name that the shot was enrolled from."""
+    def remove_shots(self, name: str, shots: Iterable[str]) -> Change | None:
+        """Each of `shots` is as for `find_shot`."""
         name = self.existing(name)
-        photos = {self._find_shot(name, shot) for shot in shots}
-        with self._change(f"remove {len(photos)} of the shots of {quoted(name)}") as (db, change):
+        photos = {self.find_shot(name, shot) for shot in shots}
+        with self.database.transaction(write=True) as db:
+            number = history.next_number(db)
             query = "UPDATE shots SET removed = ? WHERE class = ? AND photo = ? AND removed IS NULL"
-            return db.executemany(query, [(change, name, photo) for photo in photos]).rowcount
+            removed = db.executemany(query, [(number, name, photo) for photo in photos]).rowcount
+            return history.record(db, number, f"remove {count(removed, 'shot')} of {quoted(name)}")
+
+    def changes(self) -> list[Change]:
+        """What `undo` would take back, in that order."""
+        with self.database.transaction() as db:
+            return history.changes(db)
+
+    def undone(self) -> list[Change]:
+        """What `redo` would bring back, in that order."""
+        with self.database.transaction() as db:
+            return history.undone(db)
 
     def last_change(self) -> str | None:
         """The summary of what `undo` would take back."""
-        with self.database.transaction() as db:
-            last = db.execute("SELECT summary FROM changes ORDER BY number DESC LIMIT 1").fetchone()
-        return last[0] if last else None
+        return next((change.summary for change in self.changes()), None)
 
-    def undo(self) -> str:
-        """Take back the last change that still stands, and return its summary."""
+    def undo(self, number: int | None = None) -> str:
+        """Take back the last change that still stands, and return its summary. With `number`, only if it is that."""
         with self.database.transaction(write=self.path.exists()) as db:
-            last = db.execute("SELECT number, summary FROM changes ORDER BY number DESC LIMIT 1").fetchone()
-            if last is None:
-                raise FbnError(f"There is nothing to undo in {self.path}.")
-            change, summary = last
-            _announce(db, change)
-            _delete(db, "added = ?", change)
-            for table in ("shots", "base_edits"):
-                db.execute(f"UPDATE {table} SET removed = NULL WHERE removed = ?", [change])
-            db.execute("DELETE FROM changes WHERE number = ?", [change])
-        return summary
+            return history.undo(db, number).summary
+
+    def redo(self, number: int | None = None) -> Change | None:
+        """Bring back the change that was undone last, or that of this `number`, as a new one."""
+        with self.database.transaction(write=self.path.exists()) as db:
+            return history.redo(db, number)
+
+    def purge(self) -> int:
+        """Erase the history, and the photos that only it holds, from the file. Returns their number."""
+        if not self.revision().number:
+            return 0
+        with self.database.transaction(write=True) as db:
+            photos = history.forget(db)
+        self.database.compact()
+        return photos
 
     def existing(self, name: str) -> str:
         """The stored spelling of `name`, which must be a class, or `NOT_THIS` with some shots."""
@@ -191,22 +216,9 @@ class Gallery:
             raise FbnError(f"There is no class {name!r}. {advice}")
         return name
 
-    def verify(self) -> None:
-        """Read the whole file, and raise if any of it or any photo is damaged."""
-        with self.database.transaction() as db:
-            self.database.verify(db)
-            for photo in map(Photo._make, db.execute("SELECT id, png FROM photos")):
-                if not photo.is_whole():
-                    raise self.database.damaged(f"the stored photo {photo.id} has changed")
-
-    def close(self) -> None:
-        self.database.close()
-
-    def _exists(self, name: str) -> bool:
-        return bool(self.shots(name)) or name in self.bases()
-
-    def _find_shot(self, name: str, text: str) -> str:
-        shots = self.shots(name)
+    def find_shot(self, name: str, text: str) -> str:
+        """The id of the one shot that `text` means: its id, the start of that, or its path or file name."""
+        shots = self.shots(self.existing(name))
         ends = Path(text).parts
         found = [shot.id for shot in shots if shot.source and ends and Path(shot.source).parts[-len(ends) :] == ends]
         found = found or [shot.id for shot in shots if shot.source == _absolute(text)]
@@ -218,6 +230,23 @@ class Gallery:
             )
         return found[0]
 
+    def verify(self) -> None:
+        """Read the whole file, and raise if any of it is damaged: its structure, a photo or a vector."""
+        with self.database.transaction() as db:
+            self.database.verify(db)
+            for photo in map(Photo._make, db.execute("SELECT id, png FROM photos")):
+                if not photo.is_whole():
+                    raise self.database.damaged(f"the stored photo {photo.id} has changed")
+            for table in ("vectors", "prototypes", "calibrations"):
+                for (blob,) in db.execute(f"SELECT data FROM {table}"):
+                    self.database.unsealed(blob)
+
+    def close(self) -> None:
+        self.database.close()
+
+    def _exists(self, name: str) -> bool:
+        return bool(self.shots(name)) or name in self.bases()
+
     def _vacate(self, db: sqlite3.Connection, change: int, old: str, new: str | None) -> None:
         """End the shots of `old`, and point its base classes, those of other models too, at `new`."""
         db.execute("UPDATE shots SET removed = ? WHERE class = ? AND removed IS NULL", [change, old])
@@ -228,44 +257,6 @@ class Gallery:
         db.execute("UPDATE base_edits SET removed = ? WHERE class = ? AND removed IS NULL", [change, old])
         db.executemany("INSERT INTO base_edits VALUES (?, ?, ?, NULL)", [(base, new, change) for base in bases])
 
-    @contextmanager
-    def _change(self, summary: str) -> Iterator[tuple[sqlite3.Connection, int]]:
-        with self.database.transaction(write=True) as db:
-            # Above every row's number too, since the oldest changes are forgotten.
-            (change,) = db.execute(
-                "SELECT 1 + coalesce(max(last), 0) FROM (SELECT max(number) AS last FROM changes"
-                " UNION SELECT max(added) FROM shots UNION SELECT max(added) FROM base_edits)"
-            ).fetchone()
-            yield db, change
-            if _announce(db, change):
-                db.execute("INSERT INTO changes VALUES (?, ?)", [change, summary])
-                db.execute("DELETE FROM changes WHERE number <= ?", [change - UNDO_DEPTH])
-                _delete(db, "removed <= ?", change - UNDO_DEPTH)
-
 
 def _absolute(path: str) -> str:
     return os.path.abspath(path).encode(errors="replace").decode()  # noqa: PTH100 (a name may not be Unicode)
-
-
-def _announce(db: sqlite3.Connection, change: int) -> bool:
-    """Tell every reader which classes a change touched, if any, and drop their cached prototypes."""
-    touched = db.execute(
-        "SELECT class FROM shots WHERE added = :n OR removed = :n"
-        " UNION SELECT base FROM base_edits WHERE added = :n OR removed = :n"
-        " UNION SELECT class FROM base_edits WHERE (added = :n OR removed = :n) AND class IS NOT NULL",
-        {"n": change},
-    ).fetchall()
-    db.executemany("INSERT INTO revisions (class, token) VALUES (?, random())", touched)
-    db.execute("DELETE FROM revisions WHERE number <= (SELECT max(number) FROM revisions) - ?", [REVISIONS_KEPT])
-    db.executemany("DELETE FROM prototypes WHERE class = ?", touched)
-    return bool(touched)
-
-
-def _delete(db: sqlite3.Connection, condition: str, change: int) -> None:
-    """Delete rows for good, with the photos that only they held."""
-    photos = db.execute(f"SELECT photo FROM shots WHERE {condition}", [change]).fetchall()
-    for table in ("shots", "base_edits"):
-        db.execute(f"DELETE FROM {table} WHERE {condition}", [change])
-    orphans = [row for row in photos if not db.execute("SELECT 1 FROM shots WHERE photo = ?", row).fetchone()]
-    db.executemany("DELETE FROM photos WHERE id = ?", orphans)
-    db.executemany("DELETE FROM vectors WHERE photo = ?", orphans)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.data.names import natural_order
 from fbn_runtime.gallery.classes import Gallery
+from fbn_runtime.gallery.database import sealed
 from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.looks import Look
 
@@ -65,20 +65,13 @@ class Derived:
         with self._database.transaction() as db:
             query = "SELECT data FROM calibrations WHERE model = ? AND head = ?"
             row = db.execute(query, [self._bundle.model_id, head]).fetchone()
-        return Calibration.from_arrays(np.load(io.BytesIO(self._opened(row[0])))) if row else None
+        return Calibration.from_arrays(np.load(io.BytesIO(self._database.unsealed(row[0])))) if row else None
 
     def put_calibration(self, calibration: Calibration, head: str) -> None:
         np.savez(buffer := io.BytesIO(), **calibration.arrays())  # type: ignore[arg-type]
         with self._database.transaction(write=True) as db:
-            row = [self._bundle.model_id, head, _sealed(buffer.getvalue())]
+            row = [self._bundle.model_id, head, sealed(buffer.getvalue())]
             db.execute("REPLACE INTO calibrations VALUES (?, ?, ?)", row)
-
-    def verify(self) -> None:
-        """Raise if any model's rows fail their checksums."""
-        with self._database.transaction() as db:
-            for table in ("vectors", "prototypes", "calibrations"):
-                for (blob,) in db.execute(f"SELECT data FROM {table}"):
-                    self._opened(blob)
 
     def lost_base_classes(self) -> str | None:
         """A notice that names the classes which only other models of this gallery know, if there are any."""
@@ -104,18 +97,8 @@ class Derived:
         return self._bundle.model_id, json.dumps(sorted(self._bundle.base_classes, key=natural_order))
 
     def _numbers(self, blob: bytes) -> np.ndarray:
-        return np.frombuffer(self._opened(blob), "<f4")
-
-    def _opened(self, blob: bytes) -> bytes:
-        if _sealed(data := blob[:-4]) != blob:
-            raise self._database.damaged("a stored vector fails its checksum")
-        return data
+        return np.frombuffer(self._database.unsealed(blob), "<f4")
 
 
 def _sealed_rows(rows: np.ndarray) -> bytes:
-    return _sealed(rows.astype("<f4").tobytes())
-
-
-def _sealed(data: bytes) -> bytes:
-    """SQLite checks its own structure, but not the bytes that it holds."""
-    return data + zlib.crc32(data).to_bytes(4, "little")
+    return sealed(rows.astype("<f4").tobytes())

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fbn_runtime.data.names import as_label
+from fbn_runtime.gallery.history import Change
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.detections import Candidate
 from fbn_runtime.head.looks import COUNTED, without_near_copies
@@ -35,6 +36,7 @@ class Enrolment:
 
     `outliers` were taken, but disagree with the other shots. `nearest` is the class most like this one.
     `notices` say why the class may be named less surely than the user expects, and what helps.
+    `ids` are those of the shots `taken`, and `change` is the one that stored them.
     """
 
     name: str
@@ -46,6 +48,8 @@ class Enrolment:
     outliers: list[str] = field(default_factory=list)
     nearest: Candidate | None = None
     notices: list[str] = field(default_factory=list)
+    ids: list[str] = field(default_factory=list)
+    change: Change | None = None
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {
@@ -53,6 +57,7 @@ class Enrolment:
             "skipped": [skip._asdict() for skip in self.skipped],
             "shared": [{"source": source, "other": as_label(other)} for source, other in self.shared],
             "nearest": self.nearest and self.nearest._asdict(),
+            "change": self.change and self.change.number,
         }
 
 

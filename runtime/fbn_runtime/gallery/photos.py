@@ -8,7 +8,7 @@ from typing import NamedTuple
 from PIL import Image, PngImagePlugin
 
 from fbn_runtime.data.boxes import Box
-from fbn_runtime.data.crops import Boxed, crop
+from fbn_runtime.data.crops import Boxed, crop, read_for
 from fbn_runtime.data.images import ImageSource, read_image, size_of
 from fbn_runtime.errors import ImageError
 
@@ -40,8 +40,9 @@ def shrink(source: ImageSource, area: Box | None = None) -> Image.Image:
 
 def cut_out(shot: Boxed) -> Image.Image:
     """`shrink` for the object and its surroundings. The copy records where the object is."""
-    image = read_image(shot.image)
-    left, top, right, bottom = inside = shot.locate(*image.size)
+    image, area = read_for([shot])
+    inside = shot.locate(int(area.right), int(area.bottom))
+    left, top, right, bottom = inside = inside.scaled(image.width / area.right, image.height / area.bottom)
     margin = MARGIN * max(right - left, bottom - top)
     window = Box(
         *(max(math.floor(edge - margin), 0) for edge in (left, top)),

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -19,17 +18,10 @@ from fbn_runtime.finders import Finder
 from fbn_runtime.gallery.classes import Gallery
 from fbn_runtime.gallery.derived import Derived
 from fbn_runtime.gallery.enrolment import Enrolment, Shared, Skipped
+from fbn_runtime.gallery.history import Change
 from fbn_runtime.gallery.photos import SHORT_SIDE, Photo, box_of, cut_out, encode, shrink
+from fbn_runtime.gallery.spool import Shot, Spool
 from fbn_runtime.preprocessing import is_blank, read_ahead
-
-
-class Shot(NamedTuple):
-    """The stored copy of a photo of the class `name`, the `path` that it came from, and its `vectors` (views, D)."""
-
-    name: str
-    photo: Photo
-    path: str | None
-    vectors: np.ndarray
 
 
 class Intake:
@@ -45,11 +37,11 @@ class Intake:
         return self._finder.embed_shot(copy, box_of(copy), self._bundle.preprocessing.pixels(copy))
 
     def take(
-        self, sources: Mapping[str, Sequence[ImageSource | Boxed]], crop: Box | None
-    ) -> tuple[list[Shot], list[Enrolment]]:
-        """The shots that are usable and new, and a report on each class."""
+        self, sources: Mapping[str, Sequence[ImageSource | Boxed]], crop: Box | None, spool: Spool
+    ) -> list[Enrolment]:
+        """Put the shots that are usable and new into `spool`, and report on each class."""
         known = {name: {shot.id for shot in self._gallery.shots(name)} for name in sources}
-        reports, shots = {name: Enrolment(name) for name in sources}, []
+        reports = {name: Enrolment(name) for name in sources}
         places = [(name, number) for name, images in sources.items() for number in range(1, len(images) + 1)]
         copies = read_ahead(partial(self._read, crop), itertools.chain(*sources.values()))
         for (name, number), (source, read) in zip(
@@ -68,13 +60,14 @@ class Intake:
                 continue
             known[name].add(photo.id)
             report.taken.append(label)
+            report.ids.append(photo.id)
             report.shared += [Shared(label, other) for other in self._gallery.classes_with(photo.id)]
-            shots.append(Shot(name, photo, path, self._finder.embed_shot(copy, box_of(copy), pixels)))
+            spool.put(Shot(name, photo, path, self._finder.embed_shot(copy, box_of(copy), pixels)))
         for name, report in reports.items():
             report.shots = len(known[name])
-        return shots, list(reports.values())
+        return list(reports.values())
 
-    def store(self, shots: Iterable[Shot], summary: str) -> None:
+    def store(self, shots: Iterable[Shot], summary: str) -> Change | None:
         """As one change."""
         vectors = {}
 
@@ -84,8 +77,9 @@ class Intake:
                 yield shot.name, shot.photo, shot.path
 
         with self._gallery.database.transaction(write=True):
-            self._gallery.add(rows(), summary)
+            change = self._gallery.add(rows(), summary)
             Derived(self._gallery, self._bundle).put_vectors(vectors)
+        return change
 
     def _read(self, crop: Box | None, source: ImageSource | Boxed) -> tuple[Photo, Image.Image, np.ndarray]:
         with self.admit(source.image, None) if isinstance(source, Boxed) else self.admit(source, SHORT_SIDE):

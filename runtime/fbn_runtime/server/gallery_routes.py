@@ -1,4 +1,4 @@
-"""The API of `fbn-edge predict`, `enroll`, `list`, `rename`, `remove` and `undo`.
+"""The API of `fbn-edge predict`, `enroll`, `list`, `rename`, `remove`, `history`, `undo` and `redo`.
 
 Names travel in bodies, never in paths, since a name may be `..` or hold a slash.
 """
@@ -14,6 +14,7 @@ from fbn_runtime.data.boxes import Box
 from fbn_runtime.data.crops import Boxed
 from fbn_runtime.data.inputs import Query
 from fbn_runtime.data.names import NOT_THIS
+from fbn_runtime.gallery import Change
 from fbn_runtime.recognizer import Recognizer
 from fbn_runtime.server import schemas
 from fbn_runtime.server.batcher import Batcher
@@ -62,27 +63,41 @@ def gallery_routes(recognizer: Recognizer, batcher: Batcher) -> APIRouter:
 
     @router.get("/photos/{id}", **JPEG)
     def photo(id: str) -> Response:
-        """A small picture of a shot."""
-        if (png := gallery.photo(id)) is None:
+        """A small picture of a shot, until it is removed."""
+        if not gallery.classes_with(id) or (png := gallery.photo(id)) is None:
             raise HTTPException(404, f"There is no shot {id!r}.")
         return jpeg(png, THUMBNAIL, lasting=True)
 
     @router.post("/rename")
     def rename(request: schemas.Rename) -> schemas.Changed:
         """Give a class another name."""
-        return schemas.Changed(changed=gallery.rename(request.old, request.new, merge=request.merge))
+        return _changed(gallery.rename(request.old, request.new, merge=request.merge))
 
     @router.post("/remove")
     def remove(request: schemas.Remove) -> schemas.Changed:
         """Remove a class, or some of its shots."""
-        if request.shots:
-            return schemas.Changed(changed=bool(gallery.remove_shots(request.target, request.shots)))
-        gallery.remove(request.target)
-        return schemas.Changed(changed=True)
+        name, shots = request.target, request.shots
+        return _changed(gallery.remove_shots(name, shots) if shots else gallery.remove(name))
+
+    @router.get("/history", response_model=schemas.History)
+    def history() -> Any:
+        """The changes that can be undone, and those that can be redone."""
+        with gallery.database.transaction():
+            groups = {"changes": gallery.changes(), "undone": gallery.undone()}
+        return {name: [change._asdict() for change in group] for name, group in groups.items()}
 
     @router.post("/undo")
-    def undo(_: schemas.Request | None = None) -> schemas.Undone:
-        """Take back the last change to the gallery, whoever made it."""
-        return schemas.Undone(undone=gallery.undo())
+    def undo(request: schemas.Undo | None = None) -> schemas.Undone:
+        """Take back a change. Without `change` it is the last one, whoever made it."""
+        return schemas.Undone(undone=gallery.undo(request.change if request else None))
+
+    @router.post("/redo")
+    def redo(request: schemas.Redo | None = None) -> schemas.Changed:
+        """Bring back a change that was undone, as a new one."""
+        return _changed(gallery.redo(request.change if request else None))
 
     return router
+
+
+def _changed(change: Change | None) -> schemas.Changed:
+    return schemas.Changed(changed=change is not None, change=change.number if change else None)

@@ -60,6 +60,14 @@ class Remove(Target):
     shots: Ids | None = Field(None, description="Remove only the shots with these ids.")
 
 
+class Undo(Request):
+    change: int | None = Field(None, description="Undo only this change: refuse if another has come since.")
+
+
+class Redo(Request):
+    change: int | None = Field(None, description="In place of the one that was undone last.")
+
+
 class Discard(Request):
     ids: Ids
 
@@ -160,10 +168,24 @@ class Enrolment(BaseModel):
     shared: list[Shared] = Field(description="Taken, though another class has the same photo.")
     outliers: list[str] = Field(description="Taken, though they disagree with the other shots.")
     nearest: Candidate | None = Field(description="The class most likely to be confused with this one.")
+    notices: list[str] = Field(description="Why the class may be named less surely than expected, and what helps.")
+    ids: list[str] = Field(description="Of the shots that were taken.")
+    change: int | None = Field(description="The number of the change that stored them, for undoing.")
 
 
 class Changed(BaseModel):
     changed: bool
+    change: int | None = Field(None, description="Its number, for undoing, if it changed the gallery.")
+
+
+class Change(BaseModel):
+    number: int
+    summary: str
+
+
+class History(BaseModel):
+    changes: list[Change] = Field(description="What undoing would take back, in that order.")
+    undone: list[Change] = Field(description="What redoing would bring back, in that order.")
 
 
 class Undone(BaseModel):

@@ -1,9 +1,10 @@
-// The frame around the sections: signing in, tabs, undo, and keeping up with the device.
+// The frame around the sections: signing in, tabs, and keeping up with the device.
 
 import { useToken } from "./api.js";
-import { onStatus, refresh, undo } from "./device.js";
+import { onStatus, refresh } from "./device.js";
 import { byId, onSubmit, openTab } from "./parts.js";
 import "./classes.js";
+import "./history.js";
 import "./look.js";
 import "./teach.js";
 import "./unknowns.js";
@@ -38,8 +39,6 @@ async function poll() {
 onStatus((status) => {
   showSignIn(false);
   byId("model").textContent = `${status.model} · ${status.backend}`;
-  byId("undo").disabled = !status.undo;
-  byId("undo").title = status.undo ? `Undo: ${status.undo}` : "There is nothing to undo";
 });
 
 onSubmit(
@@ -53,7 +52,6 @@ onSubmit(
   byId("sign-in-error"),
 );
 
-byId("undo").onclick = undo;
 for (const button of document.querySelectorAll("nav button")) {
   button.onclick = () => (openTab(button.dataset.tab), scrollTo(0, 0));
 }

@@ -1,7 +1,8 @@
 // The classes, and a sheet for each that renames it, removes it, or removes some of its shots.
 
 import { get, post } from "./api.js";
-import { changed, onStatus, status } from "./device.js";
+import { onStatus, status } from "./device.js";
+import { changed } from "./history.js";
 import { NOT_THIS, attempt, byId, choices, count, make, onSubmit, openSheet, openTab, picture } from "./parts.js";
 
 const SHOWN = 120; // a search finds the rest
@@ -47,9 +48,9 @@ function open(each) {
   remove.onclick = () =>
     attempt(remove, async () => {
       const target = each.unknown ? { unknown: true } : { name: each.name };
-      await post("remove", { ...target, shots: marked.size ? [...marked] : null });
+      const { change } = await post("remove", { ...target, shots: marked.size ? [...marked] : null });
       byId("sheet").close();
-      await changed(`Removed ${marked.size ? `${count(marked.size, "shot")} of ` : ""}${each.name}.`);
+      await changed(`Removed ${marked.size ? `${count(marked.size, "shot")} of ` : ""}${each.name}.`, change);
     }, error);
 
   const add = make("button", {}, "Add photos");
@@ -82,9 +83,9 @@ function renaming(old, error) {
   };
   return onSubmit(make("form.row", {}, input, button), async () => {
     const merge = button.textContent === "Merge";
-    await post("rename", { old, new: typed(), merge });
+    const { change } = await post("rename", { old, new: typed(), merge });
     byId("sheet").close();
-    await changed(merge ? `Merged ${old} into ${typed()}.` : `${old} is now ${typed()}.`);
+    await changed(merge ? `Merged ${old} into ${typed()}.` : `${old} is now ${typed()}.`, change);
   }, error);
 }
 

@@ -1,7 +1,6 @@
 // What the device last said about itself. Sections listen, and fetch what has changed.
 
-import { get, post } from "./api.js";
-import { attempt, byId, toast } from "./parts.js";
+import { get } from "./api.js";
 
 const listeners = [];
 let queue = Promise.resolve();
@@ -19,18 +18,4 @@ export function refresh() {
     status = now;
   });
   return queue;
-}
-
-export function undo() {
-  return attempt(byId("undo"), async () => {
-    const { undone } = await post("undo");
-    await refresh();
-    toast(`Undone: ${undone}.`);
-  });
-}
-
-/** After a change to the gallery: show it, and offer to take it back. */
-export async function changed(message) {
-  await refresh();
-  toast(message, ["Undo", undo]);
 }

@@ -74,7 +74,7 @@ export function toast(message, action) {
   const box = byId("toast");
   const hide = () => box.replaceChildren();
   const button = action && make("button", { onclick: () => (hide(), action[1]()) }, action[0]);
-  box.replaceChildren(make("span", {}, message), button ?? "");
+  box.replaceChildren(make("span", {}, message), button || "");
   clearTimeout(toastTimer);
   toastTimer = setTimeout(hide, 7000);
 }

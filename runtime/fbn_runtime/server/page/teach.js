@@ -1,7 +1,8 @@
 // Enrolling photos, and the report on them.
 
 import { upload } from "./api.js";
-import { changed, onStatus, status } from "./device.js";
+import { onStatus, status } from "./device.js";
+import { changed } from "./history.js";
 import { NOT_THIS, attempt, byId, count, make, onPhotos, onSubmit, openSheet, picture, toast } from "./parts.js";
 
 const staged = new Map(); // from each file to its tile
@@ -42,18 +43,19 @@ function describe(report, sources) {
     make("h3", {}, `${report.name ?? NOT_THIS}: ${count(report.taken.length, "shot")} taken, ${report.shots} in all`),
     notes.length > 0 && make("ul.notes", {}, notes),
     report.nearest && make("p.small", {}, `Most likely to be confused with ${report.nearest.label}.`),
+    report.notices.map((notice) => make("p.small.notice", {}, notice)),
   );
 }
 
-function announce({ name, taken }) {
+function announce({ name, taken, change }) {
   if (!taken.length) return toast(`${name ?? NOT_THIS} has that already.`);
-  return changed(name === null ? `Added ${count(taken.length, "shot")} to ${NOT_THIS}.` : `Enrolled ${name}.`);
+  return changed(name === null ? `Added ${count(taken.length, "shot")} to ${NOT_THIS}.` : `Enrolled ${name}.`, change);
 }
 
 /** For an enrolment that has no place for its report: a toast, and a sheet if there is more to say. */
 export async function conclude(report, sources) {
   await announce(report);
-  if ([report.skipped, report.outliers, report.shared].some((notes) => notes.length)) {
+  if ([report.skipped, report.outliers, report.shared, report.notices].some((notes) => notes.length)) {
     openSheet("Worth a look", describe(report, sources));
   }
 }
