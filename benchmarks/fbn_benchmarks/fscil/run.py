@@ -95,9 +95,8 @@ class Run:
         whitening = head.calibration.whitening
         if not self._whitened or self._whitened[0] is not whitening:
             self._whitened = whitening, whitening(self.queries)
-        known = np.flatnonzero([name in head.table for name in self.protocol.classes])
-        rows = np.stack([head.table.row(self.protocol.classes[number]) for number in known])
-        return known[(self._whitened[1] @ rows.T).argmax(1)]
+        numbers = np.array([self.protocol.classes.index(name) for name in head.table.names])
+        return numbers[head.table.rank(self._whitened[1]).indices[:, 0]]
 
     def _figures(self, answers: list[np.ndarray]) -> Figures:
         upright, turned = np.split(np.stack(answers), 2, axis=1)
