@@ -192,8 +192,7 @@ class Recognizer:
         return reports
 
     def _review(self, reports: list[Enrolment], spool: Spool) -> None:
-        by_class = itertools.groupby(spool.shots, lambda shot: shot.name)
-        vectors = {name: np.stack([shot.vectors for shot in taken]) for name, taken in by_class if name != NOT_THIS}
+        vectors = {report.name: spool.vectors(report.name) for report in reports if report.taken}
         with self._lock:
             review(reports, vectors, self._head.current(save=False), finds_boxes=self.finder.proposes)
 

@@ -11,7 +11,7 @@ from fbn_runtime.data.names import as_label
 from fbn_runtime.gallery.history import Change
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.detections import Candidate
-from fbn_runtime.head.looks import COUNTED, without_near_copies
+from fbn_runtime.head.looks import COUNTED, chunks_of, without_near_copies
 from fbn_runtime.head.prototypes import Prototype, Table
 from fbn_runtime.head.whitening import unit
 
@@ -49,7 +49,7 @@ class Enrolment:
     nearest: Candidate | None = None
     notices: list[str] = field(default_factory=list)
     ids: list[str] = field(default_factory=list)
-    change: Change | None = None
+    change: Change | None = field(default=None, compare=False)  # a dry run gives an equal report
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {
@@ -73,11 +73,11 @@ def why_nothing(reports: Sequence[Enrolment]) -> str:
 
 def review(reports: Sequence[Enrolment], vectors: Mapping[str, np.ndarray], head: Head, *, finds_boxes: bool) -> None:
     """Fill in `outliers`, `nearest` and `notices`, from each class's new (shots, views, D) and the earlier head."""
-    whitened = {name: head.calibration.whitening(shots) for name, shots in vectors.items()}
+    whitened = {name: _upright_and_mean(shots, head) for name, shots in vectors.items()}
     newcomers = Table(head.calibration.noise, head.calibration.width)
     for name, shots in whitened.items():
         if name not in head.table:
-            newcomers.put(name, Prototype.of(shots))
+            newcomers.put(name, Prototype.of(shots[:, 1:]))
     for report in reports:
         if report.taken:
             shots = whitened[report.name]
@@ -86,6 +86,12 @@ def review(reports: Sequence[Enrolment], vectors: Mapping[str, np.ndarray], head
             report.nearest = _nearest(shots[:, 0].mean(0), report.name, [head.table, newcomers])
             if not finds_boxes:  # a detector was calibrated against the background
                 report.notices += _notices(vectors[report.name], report.name, head)
+
+
+def _upright_and_mean(vectors: np.ndarray, head: Head) -> np.ndarray:
+    """Of each shot's whitened views: (shots, 2, D). A few shots at a time, to keep memory flat."""
+    parts = map(head.calibration.whitening, chunks_of(vectors))
+    return np.concatenate([np.stack([part[:, 0], part.mean(1)], 1) for part in parts])
 
 
 def _notices(vectors: np.ndarray, name: str, head: Head) -> Iterator[str]:
@@ -114,7 +120,7 @@ def _against_each_other(shots: np.ndarray) -> np.ndarray:
     """Compare each shot's likeness to the rest with the usual likeness. Two shots cannot outvote each other."""
     if len(shots) < 3:
         return np.zeros(len(shots), bool)
-    vectors = unit(shots.mean(1))
+    vectors = unit(shots[:, 1])
     likeness = (vectors * unit(vectors.sum(0) - vectors)).sum(1)
     usual = np.median(likeness)
     return likeness < usual - np.clip(1 - usual, 0.02, 0.75 * abs(usual))

@@ -69,17 +69,14 @@ class Intake:
 
     def store(self, shots: Iterable[Shot], summary: str) -> Change | None:
         """As one change."""
-        vectors = {}
+        derived = Derived(self._gallery, self._bundle)
 
-        def rows() -> Iterable[tuple[str, Photo, str | None]]:  # one at a time, as a pack may outgrow the memory
+        def rows() -> Iterable[tuple[str, Photo, str | None]]:  # one at a time, as they may outgrow the memory
             for shot in shots:
-                vectors[shot.photo.id] = shot.vectors
                 yield shot.name, shot.photo, shot.path
+                derived.put_vectors({shot.photo.id: shot.vectors})  # now that its photo is in, by the same transaction
 
-        with self._gallery.database.transaction(write=True):
-            change = self._gallery.add(rows(), summary)
-            Derived(self._gallery, self._bundle).put_vectors(vectors)
-        return change
+        return self._gallery.add(rows(), summary)
 
     def _read(self, crop: Box | None, source: ImageSource | Boxed) -> tuple[Photo, Image.Image, np.ndarray]:
         with self.admit(source.image, None) if isinstance(source, Boxed) else self.admit(source, SHORT_SIDE):

@@ -1,6 +1,6 @@
-"""Where an enrolment's photos wait for its one transaction, so that they need not fit in memory."""
+"""Where an enrolment's shots wait for its one transaction, so that they need not fit in memory."""
 
-import os
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,36 +24,50 @@ class Shot(NamedTuple):
     vectors: np.ndarray
 
 
-class Spool:
-    """`shots` have all but their PNGs, which are in `file`."""
+class _Entry(NamedTuple):
+    name: str
+    id: str
+    path: str | None
+    start: int
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.shots: list[Shot] = []
-        self._file, self._starts = file, list[int]()
+
+class Spool:
+    """`file` has each shot's vectors, and then its PNG if `keeps_photos`. Put them all in before reading any."""
+
+    def __init__(self, file: IO[bytes], keeps_photos: bool) -> None:
+        self._file, self._keeps_photos = file, keeps_photos
+        self._entries: list[_Entry] = []
+        self._shape: tuple[int, ...] = ()
 
     def put(self, shot: Shot) -> None:
-        self._starts.append(self._file.tell())
-        self._file.write(shot.photo.png)
-        self.shots.append(shot._replace(photo=shot.photo._replace(png=b"")))
+        self._entries.append(_Entry(shot.name, shot.photo.id, shot.path, self._file.tell()))
+        self._shape = shot.vectors.shape
+        self._file.write(shot.vectors.astype(np.float32).tobytes() + (shot.photo.png if self._keeps_photos else b""))
+
+    def vectors(self, name: str) -> np.ndarray:
+        """Of one class: (shots, views, D)."""
+        starts = [entry.start for entry in self._entries if entry.name == name]
+        return np.fromiter(map(self._vectors_at, starts), np.dtype((np.float32, self._shape)), len(starts))
 
     def drain(self) -> Iterator[Shot]:
         """Last first, so that the file shrinks as the gallery grows."""
-        while self.shots:
-            shot, start = self.shots.pop(), self._starts.pop()
-            self._file.seek(start)
-            png = self._file.read()
+        while self._entries:
+            name, id, path, start = self._entries.pop()
+            vectors, png = self._vectors_at(start), self._file.read()
             self._file.truncate(start)
-            yield shot._replace(photo=shot.photo._replace(png=png))
+            yield Shot(name, Photo(id, png), path, vectors)
+
+    def _vectors_at(self, start: int) -> np.ndarray:
+        self._file.seek(start)
+        return np.frombuffer(self._file.read(4 * math.prod(self._shape)), np.float32).reshape(self._shape)
 
 
 @contextmanager
 def spool_for(gallery: Path, *, dry_run: bool) -> Iterator[Spool]:
-    """In a nameless file on the gallery's disk, as /tmp may itself be memory."""
-    folder = next(parent for parent in gallery.absolute().parents if parent.exists())
+    """In a nameless file on the gallery's disk, as /tmp may itself be memory. A dry run leaves that disk alone."""
+    folder = None if dry_run else next(parent for parent in gallery.absolute().parents if parent.exists())
     try:
-        with (
-            Path(os.devnull).open("wb") if dry_run else tempfile.SpooledTemporaryFile(MEMORY_BYTES, dir=folder) as file
-        ):
-            yield Spool(file)
+        with tempfile.SpooledTemporaryFile(MEMORY_BYTES, dir=folder) as file:
+            yield Spool(file, keeps_photos=not dry_run)
     except OSError as error:
         raise GalleryUnwritable(f"{gallery} cannot be used: {error.strerror}. Nothing was changed.") from error

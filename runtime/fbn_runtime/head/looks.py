@@ -70,7 +70,7 @@ class Space:
         if not self.reference:
             return [vectors]
         looks: list[np.ndarray] = []
-        placed = np.concatenate([self(chunk).mean(1) for chunk in _chunks(vectors)])
+        placed = np.concatenate([self(chunk).mean(1) for chunk in chunks_of(vectors)])
         waiting = [np.arange(len(vectors))]
         while waiting:
             rows = waiting.pop(0)
@@ -85,7 +85,7 @@ class Space:
 
     def look(self, vectors: np.ndarray, whitening: Whitening) -> Look:
         """Of (shots, views, D)."""
-        unlike, chunks = without_near_copies(vectors[:COUNTED]), _chunks(vectors)
+        unlike, chunks = without_near_copies(vectors[:COUNTED]), chunks_of(vectors)
         direction = unit(VIEW_WEIGHTS[: vectors.shape[1]] @ sum(self(chunk).sum(0) for chunk in chunks))
         radius = _radius(self(unlike), direction) if self.is_far(vectors) else 0.0
         prototype = Prototype.merge([Prototype.of(whitening(chunk)) for chunk in chunks])
@@ -144,7 +144,7 @@ def _is_far(shots: np.ndarray, mean: np.ndarray) -> bool:
     return bool(np.median(np.square(shots - mean).sum(1)) > FAR * (1 - mean @ mean))
 
 
-def _chunks(vectors: np.ndarray) -> list[np.ndarray]:
+def chunks_of(vectors: np.ndarray) -> list[np.ndarray]:
     return np.split(vectors, range(CHUNK, len(vectors), CHUNK))
 
 
