@@ -22,7 +22,7 @@ from fbn_runtime.gallery.enrolment import Enrolment
 @device_command("enroll")
 @click.option("--class", "name", metavar="NAME", help="The class. Without it, each sub-folder is a class.")
 @click.option("--unknown", is_flag=True, help='"Not this": the photos show what must get no label.')
-@click.option("--images", multiple=True, type=PATH, metavar="PATH...", help="Photos, folders, or COCO or YOLO boxes.")
+@click.option("--images", multiple=True, type=PATH, metavar="PATH...", help="Photos, folders, or labelled boxes.")
 @click.argument("more", nargs=-1, type=PATH, metavar="")  # an option cannot take a list
 @click.option("--box", metavar="LEFT,TOP,RIGHT,BOTTOM", callback=parse_region, help="Where the object is, in pixels.")
 @click.option("--dry-run", is_flag=True, help="Print the same report, and change nothing.")

@@ -32,7 +32,7 @@ def evaluate(
 ) -> None:
     """Measure accuracy on a folder that has a sub-folder for each class, or on its test/.
 
-    With COCO or YOLO boxes, measure a detector's average precision.
+    With labelled boxes, measure a detector's average precision.
     """
     if has_boxes(folder) or held_out_split(folder):
         if plot or keep or crop:
