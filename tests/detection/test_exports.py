@@ -199,6 +199,10 @@ def test_class_folders_may_hold_notes_and_their_own_boxes(tmp_path):
         np.testing.assert_allclose([box.scaled(40, 30) for box in boxes_for(paths[0])], [BOX])
 
 
+def test_an_empty_voc_file_is_named(tmp_path, caplog):
+    assert len(read_scenes(write(tmp_path, voc(".") | {"b.xml": ""})).scenes) == 1 and "b.xml" in caplog.text
+
+
 def test_one_photo_of_a_set_of_poses_gives_its_box(tmp_path):
     (box,) = boxes_for(write(tmp_path, UNSPLIT["pose-2"]) / "images/a.jpg")
     np.testing.assert_allclose(box.scaled(40, 30), BOX)

@@ -54,6 +54,8 @@ def read_folder(root: Path, labels: Path, listed: Path | None = None) -> Scenes:
                 entries.append(_entry(file, content, image))
             else:
                 strays.append(file)
+        else:
+            logging.getLogger("fbn").warning("Skipped %s: it is not a Pascal VOC file.", file)
     if strays and not entries:
         raise FbnError(f"The image of {strays[0]} is missing: it is not beside it, or in images/ or JPEGImages/.")
     for file in strays:
