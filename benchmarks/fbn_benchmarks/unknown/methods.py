@@ -57,9 +57,12 @@ class Embedder:
         return self.backend.embed(self.bundle.preprocessing.pixels(image)[None])[0]
 
 
-def ours(embedder: Embedder, trial: Trial, queries: np.ndarray) -> list[str | None]:
+def ours(embedder: Embedder, keep: float | None, trial: Trial, queries: np.ndarray) -> list[str | None]:
     bundle = embedder.bundle_with(trial.base)
-    with tempfile.TemporaryDirectory() as folder, Recognizer(bundle, Path(folder, "g.db"), embedder.backend) as fbn:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Recognizer(bundle, Path(folder, "g.db"), embedder.backend, keep=keep) as fbn,
+    ):
         classes = trial.shots | {NOT_THIS: trial.negatives}
         if shots := [embedder.shot(fbn, name, image) for name, images in classes.items() for image in images]:
             fbn.intake.store(shots, "enrol")

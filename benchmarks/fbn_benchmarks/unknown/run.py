@@ -14,7 +14,7 @@ from fbn_runtime.head.open_set import KEEP
 ROUNDS = 4  # in which corrections are made
 
 
-def methods(embedder: Embedder, choosing: Photos, draws: int) -> dict[str, Method]:
+def methods(embedder: Embedder, choosing: Photos, draws: int, keep: float | None) -> dict[str, Method]:
     """A peer's threshold keeps `KEEP` of the known objects of 5 classes of 5 shots, among the `choosing` classes."""
     peers = {"fixed cosine": Cosine(embedder, nearest_shot=False), "nearest neighbour": Cosine(embedder, True)}
     trials = [draw(choosing, 5, SHOTS, np.random.default_rng(seed)) for seed in range(draws)]
@@ -22,7 +22,7 @@ def methods(embedder: Embedder, choosing: Photos, draws: int) -> dict[str, Metho
     for peer in peers.values():
         cosines = [peer.nearest(*pair)[1] for pair in zip(trials, known, strict=True)]
         peer.threshold = float(np.quantile(np.concatenate(cosines), 1 - KEEP))
-    return {"fbn": partial(ours, embedder), **peers}
+    return {"fbn": partial(ours, embedder, keep), **peers}
 
 
 def measure(
