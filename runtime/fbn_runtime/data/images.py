@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -151,7 +151,7 @@ def load_heif() -> bool:
     return True
 
 
-def _open(file: io.BufferedReader) -> Image.Image:
+def _open(file: "io.BufferedReader[Any]") -> Image.Image:
     start = file.peek(8)
     try:
         return Image.open(file, formats=(*FORMATS, "HEIF") if start[4:8] == b"ftyp" and load_heif() else FORMATS)

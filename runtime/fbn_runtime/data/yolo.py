@@ -95,7 +95,7 @@ def _numbers() -> Legend:
 def _places(path: Path, split: str) -> dict[str, Path | None]:
     """Paths are given from `path:`, or from the file's own folder. Roboflow's begin with a "../" too many."""
     settings, locator = read_settings(path), Locator()
-    listed = next((value for key, value in settings.items() if is_split(key, split) and value), [])
+    listed: object = next((value for key, value in settings.items() if is_split(key, split) and value), [])
     roots = [path.parent / str(settings.get("path", "")).replace("\\", "/"), path.parent]
     return {  # of a folder's path, two parts stay: val/images must not become the images/ of another split
         entry: locator.find(entry.removeprefix("../"), roots, 1 if entry.endswith(".txt") else 2)

@@ -70,6 +70,6 @@ def sighting_routes(sightings: Sightings, recognizer: Recognizer) -> APIRouter:
     @router.post("/discard")
     def discard(request: schemas.Discard) -> schemas.Changed:
         """Delete sightings. This cannot be undone."""
-        return schemas.Changed(changed=bool(sightings.discard(request.ids)))
+        return schemas.Changed(changed=bool(sightings.discard(request.ids)), change=None)
 
     return router
