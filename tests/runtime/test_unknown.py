@@ -1,6 +1,7 @@
 """The rule for unknown: on real embeddings with the packaged reference, then through a gallery."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -155,4 +156,4 @@ def test_a_model_without_a_reference_says_so_and_keeps_less(bundle, informed, tm
     assert "--strangers" in plain.enroll("pike", photos("pike", 5)).notices[0]
     assert not any("how unrelated photos score" in each for each in fbn.enroll("pike", photos("pike", 5)).notices)
     assert (plain.keep, fbn.keep) == (0.8, 0.9)
-    assert "cannot say" in str(plain.expectation()) and "6% of unrelated" in str(fbn.expectation())
+    assert "cannot say" in str(plain.expectation()) and re.search(r" [5-7]% of unrelated", str(fbn.expectation()))

@@ -90,7 +90,7 @@ class Head:
     def expectation(self, keep: float) -> Expectation:
         """For photos that one object fills."""
         looks = [looks[0] for looks in self.looks.values()]
-        return expect(keep, looks, has_reference=self.space.reference is not None)
+        return expect(keep, looks, self._classes, has_reference=self.space.reference is not None)
 
     def margin(self, regions: Regions, keep: float = KEEP) -> float:
         """The least change of a logit, a score times its temperature, that would add a label or take one away."""
@@ -146,12 +146,16 @@ class Head:
         cosines = np.einsum("nd,nd->n", placed, np.array([look.direction for look in looks]))
         if regions.objectness is None:  # or the calibration was against the background, and knows strangers already
             pairs = zip(cosines.tolist(), looks, strict=True)
-            classes = max(len(self.looks) - max(self.space.base_classes - 1, 0), 1)  # the base is one kind of thing
-            margins[0] = [stranger_margin(*pair, self.space.reference, classes, self._floor) for pair in pairs]
+            margins[0] = [stranger_margin(*pair, self.space.reference, self._classes, self._floor) for pair in pairs]
         if self._negatives.size:
             here, there = dot_rows(whitened, self._negatives[0], False), dot_rows(placed, self._negatives[1], False)
             margins[1] = negative_margin((ranking.scores[:, 0] + cosines) / 2, (here.max(1) + there.max(1)) / 2)
         return margins
+
+    @property
+    def _classes(self) -> int:
+        """That a stranger could resemble by chance. The base classes are one kind of thing, and count as one."""
+        return max(len(self.looks) - max(self.space.base_classes - 1, 0), 1)
 
     @cached_property
     def _floor(self) -> float:

@@ -33,8 +33,9 @@ KNOWN_DEVIATION = 2.0  # that of known objects' scores, in the same unit: how fa
 NEGATIVE_ODDS = 25.0  # log odds for each unit of cosine by which a class beats the nearest "not this" photo
 TIE = 0.1  # of the distance to that photo goes to the class, since the nearest of many is often near by chance
 
-# What the rule gave at `KEEP` on the classes that chose its settings. Known objects kept are by shots: 1, 2, and more.
-KEPT_OF_SHOTS, KEPT_IN_RADIUS, ADMITTED = (0.8, 0.85, KEEP), (0.45, 0.5, 0.75), 0.06
+# What `fbn-bench unknown` gives with `fast` at `KEEP`, over both halves of the everyday objects.
+KEPT_OF_SHOTS, KEPT_IN_RADIUS = (0.8, 0.85, KEEP), (0.45, 0.5, 0.75)  # for 1 shot, 2, and more
+ADMITTED, ADMITTED_PER_LOG_CLASS = 0.055, 0.018
 
 
 class Expectation(NamedTuple):
@@ -104,15 +105,16 @@ def default_keep(*, finds_boxes: bool, has_reference: bool, has_base: bool) -> f
     return DETECTOR_KEEP if finds_boxes else CAUTIOUS_KEEP if has_base and not has_reference else KEEP
 
 
-def expect(keep: float, looks: Sequence[Look], has_reference: bool) -> Expectation:
-    """For a gallery whose classes have these main `looks`."""
+def expect(keep: float, looks: Sequence[Look], classes: int, has_reference: bool) -> Expectation:
+    """For a gallery whose classes have these main `looks`. `classes` is as for `stranger_margin`."""
     if keep == 1:
         return Expectation(1.0, 1.0)
     shares = [
         (KEPT_IN_RADIUS if look.radius else KEPT_OF_SHOTS)[min(look.shots, len(KEPT_OF_SHOTS)) - 1] for look in looks
     ]
     known = NormalDist().cdf(NormalDist().inv_cdf(fmean(shares or [KEEP])) - least_margin(keep) / KNOWN_DEVIATION)
-    odds = ADMITTED / (1 - ADMITTED) * math.exp(-least_margin(keep))
+    admitted = ADMITTED + ADMITTED_PER_LOG_CLASS * math.log(classes)
+    odds = admitted / (1 - admitted) * math.exp(-least_margin(keep))
     return Expectation(known, odds / (1 + odds) if has_reference else None)
 
 
