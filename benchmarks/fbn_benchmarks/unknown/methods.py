@@ -15,7 +15,7 @@ from fbn_runtime import Recognizer
 from fbn_runtime.backends import Backend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.data.images import ImageSource
-from fbn_runtime.data.names import NOT_THIS
+from fbn_runtime.data.names import NOT_THIS, natural_order
 from fbn_runtime.gallery.photos import Photo, encode, shrink
 from fbn_runtime.gallery.shots import Shot
 from fbn_runtime.head.fitting import PRETRAINED, fit_base, spread
@@ -41,7 +41,8 @@ class Embedder:
     def bundle_with(self, base: Classes) -> Bundle:
         if base and not self._with_base:
             allowance = PRETRAINED._replace(a_class=self.base_photos)
-            fitted = fit_base(self.backend.embed, self.bundle.preprocessing, base, allowance=allowance)
+            folders = {name: base[name] for name in sorted(base, key=natural_order)}  # as `fbn-export` takes them
+            fitted = fit_base(self.backend.embed, self.bundle.preprocessing, folders, allowance=allowance)
             self._with_base = replace(self.bundle, base=fitted)
         return self._with_base if base and self._with_base else replace(self.bundle, base=None)
 

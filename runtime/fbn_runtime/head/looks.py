@@ -81,7 +81,12 @@ class Space:
                 waiting += parts
             else:
                 looks.append(rows)
-        return [vectors[rows] for rows in sorted(looks, key=len, reverse=True)] if len(looks) > 1 else [vectors]
+        # The base's whitening already allows for the ways that classes of its own kind vary.
+        if len(looks) == 1 or (
+            self._base and not any(self._is_far_from_base(vectors[rows[:COUNTED], 0]) for rows in looks)
+        ):
+            return [vectors]
+        return [vectors[rows] for rows in sorted(looks, key=len, reverse=True)]
 
     def look(self, vectors: np.ndarray, whitening: Whitening) -> Look:
         """Of (shots, views, D)."""
@@ -120,10 +125,12 @@ class Space:
             return False
         if not self._base:
             return True
-        whitening = self._base.calibration.whitening
-        mahalanobis = np.median(np.square(whitening.unscaled(upright)).sum(1))
-        is_unusual = bool(mahalanobis > FAR_WHITENED * self._base_length**2)
-        return is_unusual or _is_far(compress(upright, whitening.power), self._base_means.mean(0))
+        mahalanobis = np.median(np.square(self._base.calibration.whitening.unscaled(upright)).sum(1))
+        return bool(mahalanobis > FAR_WHITENED * self._base_length**2) or self._is_far_from_base(upright)
+
+    def _is_far_from_base(self, shots: np.ndarray) -> bool:
+        assert self._base
+        return _is_far(compress(shots, self._base.calibration.whitening.power), self._base_means.mean(0))
 
     def _alike(self, one: np.ndarray, other: np.ndarray) -> bool:
         return not self.reference or bool(unit(one) @ unit(other) >= np.tanh(ALIKE * self.reference.deviation))
