@@ -1,7 +1,5 @@
 """`fbn-bench`. Every published figure comes from one of its commands."""
 
-import click
-
 from fbn_benchmarks.board.cli import board
 from fbn_benchmarks.decoding import decoding
 from fbn_benchmarks.detection.cli import detection
@@ -19,24 +17,7 @@ from fbn_benchmarks.scale import scale
 from fbn_benchmarks.unknown.cli import unknown
 from fbn_runtime.console import Group
 
+FOR_SPEED = [latency, board, field, scale, decoding, int8]
+FOR_ACCURACY = [prepare, fscil, unknown, ablation, tradeoff, mnist, picture, imco, detection]
 
-@click.group(cls=Group)
-def main() -> None:
-    """Measure fbn's speed and accuracy beside the alternatives."""
-
-
-main.add_command(latency)
-main.add_command(board)
-main.add_command(prepare)
-main.add_command(fscil)
-main.add_command(unknown)
-main.add_command(ablation)
-main.add_command(tradeoff)
-main.add_command(mnist)
-main.add_command(picture)
-main.add_command(imco)
-main.add_command(detection)
-main.add_command(field)
-main.add_command(scale)
-main.add_command(decoding)
-main.add_command(int8)
+main = Group(commands=FOR_SPEED + FOR_ACCURACY, help="Measure fbn's speed and accuracy beside the alternatives.")

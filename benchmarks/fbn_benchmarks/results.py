@@ -1,7 +1,7 @@
-"""Where every benchmark leaves its figures."""
+"""Where every benchmark leaves its figures, and how it prints them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,3 +23,12 @@ def results_file(text: str) -> Path:
 def write_json(path: Path, results: Mapping[str, Any] | list[dict[str, Any]]) -> None:
     with write_output(path, RESULTS) as file:
         file.write(json.dumps(results, indent=1, ensure_ascii=False).encode() + b"\n")
+
+
+def table(title: str, rows: Mapping[str, Mapping[str, Any]], columns: Sequence[str]) -> str:
+    """A line for each of `rows`: its name, and its value for each of `columns`. Floats get two decimals."""
+    lines = [[title, *columns]]
+    for name, row in rows.items():
+        lines.append([name, *(format(row[key], ".2f" if isinstance(row[key], float) else "") for key in columns)])
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines)

@@ -1,7 +1,7 @@
 """`fbn-bench scale`: what a large gallery costs."""
 
 import tempfile
-import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -56,9 +56,5 @@ def measure(bundle: Bundle, gallery: Path, size: int) -> dict[str, float]:
 
 
 def _median(work: Callable[[], object], runs: int) -> float:
-    times = []
-    for _ in range(runs):
-        start = time.perf_counter()
-        work()
-        times.append(1000 * (time.perf_counter() - start))
-    return float(np.median(times))
+    """In milliseconds, with garbage collected as in real use."""
+    return 1000 * float(np.median(timeit.repeat(work, "gc.enable()", number=1, repeat=runs)))

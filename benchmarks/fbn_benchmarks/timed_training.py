@@ -2,53 +2,41 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
+from fbn_benchmarks.fscil.protocol import Classes
 from fbn_benchmarks.results import write_json
 from fbn_runtime.console import Progress
-from fbn_runtime.errors import FbnError
+from fbn_runtime.data.scenes import Scenes
 from fbn_training.loop.run import EarlierRun
-from fbn_training.recipe import Settings
-
-T = TypeVar("T")
+from fbn_training.recipe import DetectorRecipe, Recipe
+from fbn_training.training import train
 
 
 def timed_training(
-    train: Callable[[EarlierRun | None, Progress], object], recipe: Settings, checkpoint: Path, progress: Progress
+    data: Classes | Scenes, recipe: Recipe | DetectorRecipe, checkpoint: Path, progress: Progress
 ) -> dict[str, Any]:
     """Train `checkpoint`, or go on with it, or find it finished. Returns its recipe and what training took."""
-    earlier = EarlierRun.find(checkpoint)
-    if earlier and earlier.recipe != recipe:
-        raise FbnError(f"{earlier.path} comes from another recipe. Delete it, or keep this run elsewhere.")
-    stopwatch = Stopwatch(checkpoint.with_name(f"{checkpoint.name}.time"), progress, resumed=bool(earlier))
+    earlier, notes = EarlierRun.find(checkpoint), checkpoint.with_name(f"{checkpoint.name}.time")
+    took = json.loads(notes.read_bytes()) if earlier and notes.exists() else {}
+    start, cpu_start = time.monotonic() - took.get("seconds", 0), time.process_time() - took.get("cpu_seconds", 0)
+
+    def note() -> None:
+        took.update(seconds=round(time.monotonic() - start, 1), cpu_seconds=round(time.process_time() - cpu_start, 1))
+        took["on"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+        write_json(notes, took)
+
+    def noting(items: Iterable, what: str, total: int | None = None) -> Iterator:
+        yield from progress(items, what, total)
+        note()  # after each loop, so that a killed run's time still counts
+
     if earlier and earlier.state is None:
-        train(earlier, progress)  # checks that the photos are the same
+        train(data, recipe, checkpoint, earlier, progress)  # checks that the recipe and the photos are the same
     else:
-        stopwatch.device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-        train(earlier, stopwatch)
-        stopwatch.save()
-    return {"recipe": vars(recipe), **stopwatch.read()}
-
-
-class Stopwatch:
-    """A `Progress` that notes the time in a file after each loop, so that a killed run's time still counts."""
-
-    def __init__(self, path: Path, progress: Progress, resumed: bool) -> None:
-        self.path, self.progress, self.device = path, progress, ""
-        before = self.read() if resumed else {}
-        self._starts = time.monotonic() - before.get("seconds", 0), time.process_time() - before.get("cpu_seconds", 0)
-
-    def __call__(self, items: Iterable[T], what: str, total: int | None = None) -> Iterator[T]:
-        yield from self.progress(items, what, total)
-        self.save()
-
-    def save(self) -> None:
-        seconds, cpu_seconds = time.monotonic() - self._starts[0], time.process_time() - self._starts[1]
-        write_json(self.path, {"seconds": round(seconds, 1), "cpu_seconds": round(cpu_seconds, 1), "on": self.device})
-
-    def read(self) -> dict[str, Any]:
-        return json.loads(self.path.read_bytes()) if self.path.exists() else {}
+        train(data, recipe, checkpoint, earlier, noting)
+        note()
+    return {"recipe": vars(recipe), **took}

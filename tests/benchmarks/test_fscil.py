@@ -78,7 +78,7 @@ def test_a_recipe_is_trained_once_and_validated_without_test_photos_or_new_class
     bench("fscil", "--validate", "--recipe", "r.toml")
     assert json.loads(Path("fscil.json").read_text()) == first
     Path("r.toml").write_text("size = 8\nwidth = 8\nepochs = 2\n")
-    assert "comes from another recipe" in bench("fscil", "--validate", "--recipe", "r.toml").stderr
+    assert "epochs was 1, now 2" in bench("fscil", "--validate", "--recipe", "r.toml").stderr
     assert Path("fscil.safetensors").stat().st_mtime_ns == trained
 
 

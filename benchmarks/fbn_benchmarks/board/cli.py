@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command
 from fbn_runtime.outputs import BOARD_REPORT, write_output
 
@@ -16,26 +17,10 @@ STEP_SECONDS = 1800  # an engine can take many minutes to build on a small board
 LOG_LINES = 60
 
 
-@click.command(cls=Command)
-@click.option(
-    "--model",
-    type=click.Path(path_type=Path),
-    default="model.fbn",
-    envvar="FBN_MODEL",
-    show_default=True,
-    show_envvar=True,
-    help="The bundle.",
-)
-@click.option(
-    "--seconds",
-    type=click.FloatRange(min=0, min_open=True),
-    default=3.0,
-    show_default=True,
-    help="How long to time each row.",
-)
-@click.option(
-    "--out", type=click.Path(dir_okay=False, path_type=Path), default="board.md", show_default=True, help="The report."
-)
+@click.command(cls=Command, context_settings={"show_default": True})
+@click.option("--model", type=PATH, default="model.fbn", envvar="FBN_MODEL", show_envvar=True, help="The bundle.")
+@click.option("--seconds", type=click.FloatRange(0, min_open=True), default=3.0, help="How long to time each row.")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="board.md", help="The report.")
 def board(model: Path, seconds: float, out: Path) -> None:
     """Check and time every backend on this device, into one report to send to fbn's developers.
 

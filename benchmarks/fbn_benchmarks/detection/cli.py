@@ -1,12 +1,11 @@
 """`fbn-bench detection`."""
 
-from functools import partial
 from pathlib import Path
 
 import click
 
 from fbn_benchmarks.detection.protocol import Protocol
-from fbn_benchmarks.results import results_file, write_json
+from fbn_benchmarks.results import results_file, table, write_json
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
 from fbn_training.recipe import DETECTOR_RATE, DetectorRecipe
@@ -50,7 +49,6 @@ def detection(
     from fbn_benchmarks.timed_training import timed_training
     from fbn_training.checkpoint import Checkpoint
     from fbn_training.distributed import ONE_PROCESS
-    from fbn_training.training import train
 
     if rate and not validate:
         raise click.UsageError("--rate needs --validate: rates are not chosen on test photos.")
@@ -58,15 +56,13 @@ def detection(
     protocol = Protocol.read(data, new, sessions, validate)
     recipe = DetectorRecipe.load(recipe_file) if recipe_file else DetectorRecipe()
     path = checkpoint or Path(f"build/detection/{name}.safetensors")
-    training = timed_training(partial(train, protocol.base, recipe, path), recipe, path, progress_bar)
+    training = timed_training(protocol.base, recipe, path, progress_bar)
     trained = Checkpoint.load(path)
     trained.detector.to(ONE_PROCESS.device)
     rows = measure(protocol, trained, shots, draws, rate, progress_bar)
 
     echo(f"{name}, {protocol.split} split. Base AP50 before any new class: {rows[0]['base_ap50_at_first']:.2f}")
-    echo(f"{'method':20}shots" + "".join(f"{column.replace('new_ap50_', ''):>11}" for column in COLUMNS))
-    for row in rows:
-        echo(f"{row['method']:20}{row['shots']:5}" + "".join(f"{row[column]:11.2f}" for column in COLUMNS))
+    echo(table("", {"{method}, {shots} shots".format(**row): row for row in rows}, COLUMNS))
     if out or not validate:
         run = {"dataset": name, "split": protocol.split, "sessions": protocol.sessions, "draws": draws, "rate": rate}
         write_json(out or RESULTS, [row | run | {"training": training} for row in rows])

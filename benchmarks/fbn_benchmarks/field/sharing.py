@@ -1,7 +1,7 @@
 """What `pack` and `import` cost."""
 
-import time
 from dataclasses import replace
+from timeit import timeit
 
 import numpy as np
 from PIL import Image
@@ -20,13 +20,9 @@ def pack_and_import(device: Device, pictures: list[Image.Image]) -> dict[str, fl
     gallery, pack = device.open_gallery(), device.gallery.with_name("all.pack")
     gallery.add(((f"class {number // SHOTS}", shot, None) for number, shot in enumerate(shots)), "fill")
     with replace(device, gallery=device.gallery.with_name("other.db")).open_recognizer() as other:
-        figures = {}
-        for name, work in {
-            f"s to pack {CLASSES} classes of {SHOTS} shots": lambda: write_pack(gallery, pack),
-            "s to import them": lambda: import_packs(other, [pack]),
-            "s to import them again": lambda: import_packs(other, [pack]),
-        }.items():
-            start = time.perf_counter()
-            work()
-            figures[name] = time.perf_counter() - start
-    return figures | {"MB in the pack": pack.stat().st_size / 1e6}
+        return {
+            f"s to pack {CLASSES} classes of {SHOTS} shots": timeit(lambda: write_pack(gallery, pack), number=1),
+            "s to import them": timeit(lambda: import_packs(other, [pack]), number=1),
+            "s to import them again": timeit(lambda: import_packs(other, [pack]), number=1),
+            "MB in the pack": pack.stat().st_size / 1e6,
+        }

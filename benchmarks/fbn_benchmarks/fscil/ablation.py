@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import click
 
 from fbn_benchmarks.fscil.cli import backend_option, data_option, draws_option, validate_option
 from fbn_benchmarks.fscil.protocol import Protocol
-from fbn_benchmarks.results import results_file, write_json
+from fbn_benchmarks.results import results_file, table, write_json
 from fbn_runtime.backends import open_backend
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
@@ -22,6 +21,7 @@ GAMMAS = (0, 0.1, 1)
 EQUAL_PARAMETERS = "none-equal-parameters"
 VARIANTS = (*TRANSFORMS, EQUAL_PARAMETERS, *(f"gamma-{gamma}" for gamma in GAMMAS))
 HEADS = ("fbn", "mean prototypes", "tuned prototypes")
+COLUMNS = ("parameters", "multiply_adds", "last", "average", "new", "drop")
 
 
 @click.command(cls=Command, context_settings={"show_default": True})
@@ -58,7 +58,8 @@ def ablation(
             echo(f"Variant {name}", err=True)
             measured[twin] = _measure(protocol, recipes[name], work / f"{twin}.safetensors", backend, draws, common)
         rows[name] = measured[twin]
-    echo("\n".join(_describe(rows)))
+    for head in HEADS:
+        echo(table(f"{head}, mean of draws", {name: row | row["heads"][head] for name, row in rows.items()}, COLUMNS))
     write_json(out, common | {"variants": rows})
 
 
@@ -77,12 +78,13 @@ def _measure(
     import torch
 
     from fbn_benchmarks.costs import costs
-    from fbn_benchmarks.fscil.models import open_model, train_base
     from fbn_benchmarks.fscil.run import Run
+    from fbn_benchmarks.timed_training import timed_training
+    from fbn_export.bundling import make_bundle
     from fbn_training.models.resnet import Architecture
 
-    training = train_base(protocol, recipe, checkpoint, progress_bar)
-    bundle, kept = open_model(checkpoint), checkpoint.with_suffix(".json")
+    training = timed_training(protocol.base, recipe, checkpoint, progress_bar)
+    bundle, kept = make_bundle(str(checkpoint)).bundle, checkpoint.with_suffix(".json")
     asked = common | {"model_id": bundle.model_id, "draws_asked": draws}
     if kept.exists() and asked.items() <= (results := json.loads(kept.read_bytes())).items():
         return results
@@ -91,13 +93,3 @@ def _measure(
     results |= Run(protocol, bundle, open_backend(backend, bundle), progress_bar).measure(None, draws)
     write_json(kept, results)
     return results
-
-
-def _describe(rows: dict[str, dict[str, Any]]) -> Iterator[str]:
-    columns = ("last", "average", "new", "drop")
-    yield f"{'Mean of the draws':45}" + "".join(f"{head:>32}" for head in HEADS)
-    titles = "".join(f"{column:>8}" for column in columns) * len(HEADS)
-    yield f"{'variant':21}{'parameters':>11}{'M mult-adds':>13}{titles}"
-    for name, row in rows.items():
-        figures = "".join(f"{row['heads'][head][column]:8.2f}" for head in HEADS for column in columns)
-        yield f"{name:21}{row['parameters']:11,}{row['multiply_adds'] / 1e6:13.1f}{figures}"

@@ -1,5 +1,6 @@
 """`fbn-bench fscil`, and the options that it shares with other commands."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from fbn_benchmarks.results import results_file, write_json
 from fbn_runtime.backends import CHOICES, open_backend
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
+from fbn_runtime.head.fitting import fit_base
 from fbn_training.recipe import TIMM, Recipe
 
 data_option = click.option("--data", type=PATH, required=True, help="A folder with train/, test/ and sessions/.")
@@ -53,8 +55,8 @@ def fscil(
 
     A run by a recipe that was stopped goes on when the same command is given again.
     """
-    from fbn_benchmarks.fscil.models import open_model, train_base, with_base
     from fbn_benchmarks.fscil.run import Run
+    from fbn_export.bundling import make_bundle
 
     if recipe_file and click.get_current_context().get_parameter_source("model") is ParameterSource.COMMANDLINE:
         raise click.UsageError("Give --model or --recipe, not both.")
@@ -63,15 +65,18 @@ def fscil(
 
     results: dict[str, Any] = {"data": data.resolve().name, "validation": validate}
     if recipe_file:
+        from fbn_benchmarks.timed_training import timed_training
+
         recipe, checkpoint = Recipe.load(recipe_file), checkpoint or out.with_suffix(".safetensors")
         protocol = Protocol.validation(data) if validate else Protocol.read(data)
-        results["training"] = train_base(protocol, recipe, checkpoint, progress_bar)
-        bundle = open_model(checkpoint)
+        results["training"] = timed_training(protocol.base, recipe, checkpoint, progress_bar)
+        bundle = make_bundle(str(checkpoint)).bundle  # exported in memory, so it runs as it would be deployed
     else:
-        bundle = open_model(model)
+        bundle = make_bundle(model).bundle
         protocol = Protocol.validation(data) if validate else Protocol.read(data, bundle.base_classes)
-        if model.startswith(TIMM):
-            bundle = with_base(bundle, protocol, backend, progress_bar)
+        if model.startswith(TIMM):  # it gets the head that `fbn-export --base` would fit to the base session
+            embed = open_backend(backend, bundle).embed
+            bundle = replace(bundle, base=fit_base(embed, bundle.preprocessing, protocol.base, progress=progress_bar))
     results |= Run(protocol, bundle, open_backend(backend, bundle), progress_bar).measure(shots, draws)
     echo("\n".join(report.describe(results)))
     write_json(out, results)

@@ -39,9 +39,9 @@ def mean(draws: Sequence[Figures]) -> Figures:
     return {key: np.mean([draw[key] for draw in draws], 0).round(3).tolist() for key in draws[0]}
 
 
-def summary(draws: Sequence[Figures]) -> Figures:
-    """`mean`, with the standard deviation of the last session's accuracy."""
-    return mean(draws) | {"last_deviation": round(float(np.std([draw["last"] for draw in draws])), 2)}
+def summary(draws: Sequence[Figures], keys: Sequence[str] = ("last",)) -> Figures:
+    """`mean`, with the standard deviation of each of `keys`."""
+    return mean(draws) | {f"{key}_deviation": round(float(np.std([draw[key] for draw in draws])), 2) for key in keys}
 
 
 def auroc(known: np.ndarray, unknown: np.ndarray) -> float:

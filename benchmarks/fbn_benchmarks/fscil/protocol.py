@@ -9,6 +9,7 @@ import numpy as np
 
 from fbn_runtime.data.folders import class_folders, has_split
 from fbn_runtime.data.names import class_name, natural_order
+from fbn_runtime.data.scenes import read_text
 from fbn_runtime.errors import FbnError
 
 Classes: TypeAlias = dict[str, list[Path]]
@@ -135,10 +136,7 @@ def session_lists(folder: Path) -> list[Path]:
 
 def listed_lines(path: Path) -> list[str]:
     """Those that are not blank."""
-    try:
-        return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-    except UnicodeDecodeError as error:
-        raise FbnError(f"{path} is not UTF-8 text. Save it as that.") from error
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
 def _listed_photos(path: Path) -> dict[str, list[str]]:

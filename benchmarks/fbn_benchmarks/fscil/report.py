@@ -1,29 +1,27 @@
-"""A run's results as JSON, as a table and as a plot."""
+"""A run's results as a table and as a plot."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from fbn_benchmarks.fscil.figures import Figures
+from fbn_benchmarks.results import table
 from fbn_runtime.console import count
 
-COLUMNS = ("last", "average", "base", "new", "harmonic_mean", "drop", "turned")
+COLUMNS = ("last", "average", "base", "new", "harmonic_mean", "drop", "turned", "sessions")
 
 
-def table(title: str, rows: Mapping[str, Figures], columns: tuple[str, ...] = COLUMNS) -> Iterator[str]:
-    width = max(map(len, [title, *rows]))
-    yield f"{title:{width}}" + "".join(f"{column.partition('_')[0]:>9}" for column in columns) + "  by session"
-    for name, row in rows.items():
-        sessions = " ".join(f"{accuracy:.1f}" for accuracy in row["sessions"])
-        yield f"{name:{width}}" + "".join(f"{row[column]:9.2f}" for column in columns) + f"  {sessions}"
+def _table(title: str, heads: Mapping[str, Figures]) -> str:
+    rows = {name: row | {"sessions": " ".join(map("{:.1f}".format, row["sessions"]))} for name, row in heads.items()}
+    return table(title, rows, COLUMNS)
 
 
 def describe(results: dict[str, Any]) -> Iterator[str]:
     if results["validation"]:
         yield "Validation: base classes stand for new ones, and training photos for test photos."
     if results["official"]:
-        yield from table("Official shots", results["official"])
-    yield from table(count(results["draws"], "random draw"), results["heads"])
+        yield _table("Official shots", results["official"])
+    yield _table(count(results["draws"], "random draw"), results["heads"])
     yield (
         "Unknowns: AUROC {auroc:.1f}, {unknown_admitted:.1f}% admitted. Labelled: {known_kept:.1f}% of known objects, "
         "{new_kept:.1f}% of new classes. Calibration error {calibration_error:.3f}."

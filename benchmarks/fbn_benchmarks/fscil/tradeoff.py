@@ -1,7 +1,7 @@
 """`fbn-bench tradeoff`: accuracy against latency, for several models on one data set."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import click
 
 from fbn_benchmarks.fscil.cli import draws_option
 from fbn_benchmarks.fscil.protocol import Protocol
-from fbn_benchmarks.results import results_file, write_json
+from fbn_benchmarks.results import results_file, table, write_json
 from fbn_runtime.backends import open_backend
 from fbn_runtime.bundle import Bundle
 from fbn_runtime.cli.options import PATH
@@ -44,12 +44,12 @@ def tradeoff(
     models: tuple[tuple[str, Path, Path], ...], data: Path | None, draws: int, seconds: float, out: Path
 ) -> None:
     """Last-session accuracy against the model's own latency: batch 1, ONNX Runtime on the CPU, timed in turns."""
-    from fbn_benchmarks.fscil.models import open_model
     from fbn_benchmarks.latency.report import describe_machine
+    from fbn_export.bundling import make_bundle
 
     if len({name for name, _, _ in models}) < len(models):
         raise click.UsageError("Two models have the same name.")
-    bundles = {name: open_model(path) for name, path, _ in models}
+    bundles = {name: make_bundle(str(path)).bundle for name, path, _ in models}
     accuracy = {name: _results(bundles[name], path, data, draws) for name, _, path in models}
     first, *others = accuracy.values()
     for key in SHARED:
@@ -63,7 +63,7 @@ def tradeoff(
         | {"last_with_mean_prototypes": results["heads"]["mean prototypes"]["last"]}
         for name, results in accuracy.items()
     }
-    echo("\n".join(_describe(rows)))
+    echo(table("", rows, ("size", "precision", "median_ms", *COLUMNS, "last_with_mean_prototypes")))
     write_json(out, {key: first[key] for key in SHARED} | {"machine": describe_machine(None), "models": rows})
     _plot(rows, first["data"], out.with_suffix(".png"))
 
@@ -103,14 +103,6 @@ def _latency(bundles: Mapping[str, Bundle], seconds: float) -> dict[str, dict[st
     first, *others = (contender(name, bundle) for name, bundle in bundles.items())
     timings = run_row(Row("Model only", lambda: Race(first, others)), seconds).timings
     return {each.name: {"median_ms": round(each.median_ms, 4), "p99_ms": round(each.p99_ms, 4)} for each in timings}
-
-
-def _describe(rows: Mapping[str, dict[str, Any]]) -> Iterator[str]:
-    width = max(map(len, rows))
-    yield f"{'':{width}}{'px':>6}{'':6}{'ms':>9}" + "".join(f"{column:>9}" for column in (*COLUMNS, "plain"))
-    for name, row in rows.items():
-        figures = "".join(f"{row[column]:9.2f}" for column in (*COLUMNS, "last_with_mean_prototypes"))
-        yield f"{name:{width}}{row['size']:6}{row['precision'].upper():>6}{row['median_ms']:9.3f}{figures}"
 
 
 def _plot(rows: Mapping[str, dict[str, Any]], data: str, path: Path) -> None:

@@ -1,7 +1,6 @@
 """`fbn-bench imco`."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import click
 
 from fbn_benchmarks.fscil.cli import data_option, validate_option
 from fbn_benchmarks.fscil.protocol import Protocol
-from fbn_benchmarks.results import write_json
+from fbn_benchmarks.results import table, write_json
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
 from fbn_runtime.errors import FbnError
@@ -55,7 +54,9 @@ def imco(
         _rows_in(out)  # refused now, and not after the training
     rates = {method: rate * rate_factor for method, rate in RATES.items()}
     rows = ablation(protocol, recipe, rates, seeds, draws, work / dataset, progress_bar)
-    echo("\n".join(_table(dataset, rows)))
+    for head in dict.fromkeys(row["head"] for row in rows):
+        echo(table(f"{dataset}, {head}", {row["method"]: row for row in rows if row["head"] == head}, COLUMNS))
+    echo("alone: with only those classes to choose from. gap: what recomputing the base statistics would add.")
     if out:
         others = [row for row in _rows_in(out) if row["dataset"] != dataset]
         write_json(out, [*others, *({"dataset": dataset} | row for row in rows)])
@@ -69,13 +70,3 @@ def _rows_in(path: Path) -> list[dict[str, Any]]:
     if not isinstance(rows, list) or not all(isinstance(row, dict) and "dataset" in row for row in rows):
         raise FbnError(f"{path} holds something other than this benchmark's rows. Give --out another name.")
     return rows
-
-
-def _table(dataset: str, rows: list[dict[str, Any]]) -> Iterator[str]:
-    for head in dict.fromkeys(row["head"] for row in rows):
-        yield f"{dataset}, {head}"
-        yield " " * 20 + "".join(f"{column.removeprefix('last_'):>11}" for column in COLUMNS)
-        for row in rows:
-            if row["head"] == head:
-                yield f"  {row['method']:18}" + "".join(f"{row[column]:11.2f}" for column in COLUMNS)
-    yield "alone: with only those classes to choose from. gap: what recomputing the base statistics would add."

@@ -1,7 +1,6 @@
 """The ways to learn a session that are compared. All tune the same two layers, on the same views and loss."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,20 +14,6 @@ RATES = {name: FUSION_RATES[fusion] for name, fusion in FUSIONS.items()}
 RATES |= {"naive fine-tuning": 0.001, "EWC": 0.001, "IMM": 0.002}
 EWC_STRENGTH = 100
 FISHER_DRAWS = 8
-
-
-class Method(Protocol):
-    def learn(self, session: Session, task: Task) -> None:
-        """Change the session's weights."""
-
-
-def start(name: str, rate: float, importance: Sequence[Tensor], base: Session, base_task: Task) -> Method:
-    """A method as it stands at the end of the `base` session."""
-    if name in FUSIONS:
-        return Compressor(FUSIONS[name], rate, importance)
-    if name == "EWC":
-        return Ewc(rate, fisher(base, base_task))
-    return Imm(rate) if name == "IMM" else FineTuning(rate)
 
 
 class FineTuning:
@@ -54,7 +39,7 @@ class Imm(FineTuning):
                 weight.lerp_(mean, 1 - 1 / self.networks)
 
 
-class Ewc:
+class Ewc(FineTuning):
     """Kirkpatrick et al. 2017: adds λ/2 · Σ F (θ − θ*)² to the loss, with F summed over the sessions so far."""
 
     def __init__(self, rate: float, information: list[Tensor]) -> None:
@@ -71,6 +56,15 @@ class Ewc:
 
         session.tune(task, update)
         self.information = [old + new for old, new in zip(self.information, fisher(session, task), strict=True)]
+
+
+def start(name: str, rate: float, importance: Sequence[Tensor], base: Session, task: Task) -> Compressor | FineTuning:
+    """A method as it stands at the end of the `base` session, whose `task` that was."""
+    if name in FUSIONS:
+        return Compressor(FUSIONS[name], rate, importance)
+    if name == "EWC":
+        return Ewc(rate, fisher(base, task))
+    return Imm(rate) if name == "IMM" else FineTuning(rate)
 
 
 def fisher(session: Session, task: Task) -> list[Tensor]:

@@ -2,19 +2,16 @@
 
 import json
 import logging
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from fbn_benchmarks.fscil.figures import Figures, mean
-from fbn_benchmarks.fscil.models import train_base
+from fbn_benchmarks.fscil.figures import Figures, mean, summary
 from fbn_benchmarks.fscil.protocol import Classes, Protocol
 from fbn_benchmarks.imco.trial import Trial, read_photos
 from fbn_benchmarks.results import write_json
+from fbn_benchmarks.timed_training import timed_training
 from fbn_runtime.console import Progress
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.classification.trainer import ClassifierTrainer
@@ -50,12 +47,14 @@ def ablation(
             figures = _measure(networks, seeded, photos(), _shots(protocol, seed, draws), rates, progress)
             write_json(path, {"settings": settings, "figures": figures})
         by_seed.append(json.loads(path.read_bytes())["figures"])
-    return [
-        {"method": method, "head": head, **_over_seeds([figures[method][head] for figures in by_seed])}
-        | {"rate": rates.get(method), "seeds": seeds, "draws": draws}
-        for method, heads in by_seed[0].items()
-        for head in heads
-    ]
+    rows = []
+    for method, heads in by_seed[0].items():
+        for head in heads:
+            found = [figures[method][head] for figures in by_seed]
+            row = {"method": method, "head": head} | summary(found, ("last", "base", "new"))
+            row["last_by_seed"] = [each["last"] for each in found]
+            rows.append(row | {"rate": rates.get(method), "seeds": seeds, "draws": draws})
+    return rows
 
 
 def train_both(protocol: Protocol, recipe: Recipe, work: Path, progress: Progress) -> dict[str, Path]:
@@ -72,7 +71,7 @@ def train_both(protocol: Protocol, recipe: Recipe, work: Path, progress: Progres
             for name, path in paths.items():
                 save_snapshot(path, describe(recipes[name], photos, ()), trainer.state())
     for name, path in paths.items():
-        train_base(protocol, recipes[name], path, progress)
+        timed_training(protocol.base, recipes[name], path, progress)
     return paths
 
 
@@ -100,10 +99,3 @@ def _measure(
         for method, heads in draws[0].items():
             figures[method] = {head: mean([draw[method][head] for draw in draws]) for head in heads}
     return figures
-
-
-def _over_seeds(seeds: Sequence[Figures]) -> Figures:
-    deviations = {
-        f"{key}_deviation": round(float(np.std([each[key] for each in seeds])), 2) for key in ("last", "base", "new")
-    }
-    return mean(seeds) | deviations | {"last_by_seed": [each["last"] for each in seeds]}

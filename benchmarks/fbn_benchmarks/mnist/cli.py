@@ -1,17 +1,16 @@
 """`fbn-bench mnist`."""
 
-from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import click
 
-from fbn_benchmarks.results import results_file, write_json
+from fbn_benchmarks.results import results_file, table, write_json
 from fbn_runtime.cli.options import PATH
 from fbn_runtime.console import Command, echo, progress_bar
 
 TESTS = ("scaled", "flipped", "rotated")
+COLUMNS = ("accuracy", "upright", "parameters", "multiply_adds")
 
 
 @click.command(cls=Command, context_settings={"show_default": True})
@@ -48,19 +47,10 @@ def mnist(data: Path, only: tuple[str, ...], epochs: int, seed: int, validate: b
         | {kind: outcome.figures for kind, outcome in pair.items()}
         for name, pair in outcomes.items()
     }
-    echo("\n".join(_describe(tests)))
+    for name, row in tests.items():
+        title = f"{name}, {row['parameter_share']}% of the parameters"
+        echo(table(title, {kind: outcome.figures for kind, outcome in outcomes[name].items()}, COLUMNS))
     write_json(
         out, {"validation": validate, "digits": len(test.labels), "epochs": epochs, "seed": seed, "tests": tests}
     )
     save(draw(outcomes, test), out.with_suffix(".png"))
-
-
-def _describe(tests: dict[str, Any]) -> Iterator[str]:
-    yield f"{'':16}{'accuracy':>10}{'upright':>10}{'parameters':>12}{'share':>9}{'M mult-adds':>13}"
-    for name, test in tests.items():
-        for kind, share in (("plain", 100), ("fbn", test["parameter_share"])):
-            row = test[kind]
-            yield (
-                f"{name:9}{kind:7}{row['accuracy']:10.2f}{row['upright']:10.2f}{row['parameters']:12,}"
-                f"{share:8.2f}%{row['multiply_adds'] / 1e6:13.1f}"
-            )
