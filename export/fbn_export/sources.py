@@ -51,9 +51,9 @@ def is_bundle(source: str) -> bool:
 def is_detector_checkpoint(source: str) -> bool:
     if source.startswith(TIMM) or is_bundle(source) or not Path(source).is_file():
         return False
-    from fbn_training.checkpoint import holds_detector
+    from fbn_training.checkpoint import Checkpoint
 
-    return holds_detector(Path(source))
+    return Checkpoint.load(source).is_detector
 
 
 def open_source(source: "str | Embedder", size: int | None, refit: bool) -> Source:

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from fbn_runtime.head.base import BaseStatistics
+from fbn_runtime.head.calibration import SHARES, Calibration
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.fitting import calibrate
 from fbn_runtime.head.prototypes import Prototype
@@ -29,13 +30,18 @@ def network(**settings):
     return recipe, embedder
 
 
+def task_of(whitening, known, names):
+    calibration = Calibration(whitening, 0, np.ones(1), np.zeros((1, len(SHARES))), np.ones(1))
+    return PhotoTask(calibration, known, names, CPU)
+
+
 def learn(name, importance, **settings):
     """The tail after one session, its state before, and the loss before and after."""
     recipe, embedder = network(**settings)
     tail, before = Tail(embedder), {key: value.clone() for key, value in embedder.state_dict().items()}
     session = PhotoSession(tail, PIXELS, NAMES, recipe, turns=2)
     vectors = embedder.embed(PIXELS)
-    task = PhotoTask(Whitening.fit([vectors[:, None]], vectors.shape[1]), {}, NAMES, CPU)
+    task = task_of(Whitening.fit([vectors[:, None]], vectors.shape[1]), {}, NAMES)
     first = session.outcome(task, 0).losses.mean().item()
     Compressor(name, FUSION_RATES["plain"], [torch.tensor(importance)] * 2).learn(session, task)
     return tail, before, (first, session.outcome(task, 0).losses.mean().item())
@@ -81,7 +87,7 @@ def test_the_task_scores_as_the_head_would_with_the_query_left_out():
     whitening = Whitening.fit([vectors], 6)
     whitened, known = whitening(vectors), {"old": Prototype(np.linspace(-0.3, 0.3, 6, dtype=np.float32), 3)}
     embeddings = torch.tensor(vectors, requires_grad=True)
-    losses, error = PhotoTask(whitening, known, ["old", "new", "new", "new", "single"], CPU)(embeddings)
+    losses, error = task_of(whitening, known, ["old", "new", "new", "new", "single"])(embeddings)
 
     old, new = Prototype.merge([known["old"], Prototype.of(whitened[:1])]).mean, whitened[1:4].mean((0, 1))
     single = whitened[4].mean(0)

@@ -14,7 +14,7 @@ from fbn_runtime.head.base import BaseStatistics
 from fbn_runtime.outputs import CHECKPOINT, check_output
 from fbn_training.embedder import Embedder
 from fbn_training.models.resnet import Architecture
-from fbn_training.tensor_file import prefixed, read_record, read_tensors, section, write_tensors
+from fbn_training.tensor_file import prefixed, read_tensors, section, write_tensors
 
 if TYPE_CHECKING:
     from fbn_training.models.detector import Detector, DetectorArchitecture
@@ -91,11 +91,6 @@ class Checkpoint:
             return cls(architecture, network, base, record["run"], importance, **sample)
         except (KeyError, RuntimeError, TypeError) as error:
             raise FbnError(f"{path} holds a network that this fbn cannot build. Upgrade fbn.") from error
-
-
-def holds_detector(path: Path) -> bool:
-    """Reads only the file's header."""
-    return "detector" in read_record(path, KIND)
 
 
 def _architecture(record: dict[str, Any]) -> "Architecture | DetectorArchitecture":

@@ -43,8 +43,8 @@ DEFAULT_FUSION = "importance"
 DETECTOR_RATE = 0.001
 
 
-def _rule(expected: str, accepts: Callable[[Any], bool]) -> dict[str, Any]:
-    return {"expected": expected, "accepts": accepts}
+def _setting(default: Any, expected: str, accepts: Callable[[Any], bool]) -> Any:
+    return field(default=default, metadata={"expected": expected, "accepts": accepts})
 
 
 def _number(default: float | None, low: float, high: float = math.inf, whole: bool = False) -> Any:
@@ -52,15 +52,15 @@ def _number(default: float | None, low: float, high: float = math.inf, whole: bo
         return type(value) in ((int,) if whole else (int, float)) and low <= value <= high and value < math.inf
 
     span = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
-    return field(default=default, metadata=_rule(f"a {'whole ' * whole}number {span}", accepts))
+    return _setting(default, f"a {'whole ' * whole}number {span}", accepts)
 
 
 def _choice(default: str | None, choices: tuple[str, ...]) -> Any:
-    return field(default=default, metadata=_rule(f"one of {', '.join(choices)}", choices.__contains__))
+    return _setting(default, f"one of {', '.join(choices)}", choices.__contains__)
 
 
 def _switch(default: bool) -> Any:
-    return field(default=default, metadata=_rule("true or false", lambda value: isinstance(value, bool)))
+    return _setting(default, "true or false", lambda value: isinstance(value, bool))
 
 
 @dataclass(frozen=True)
@@ -105,12 +105,10 @@ class Recipe(Settings):
     size: int = _number(48, MIN_SIZE, MAX_SIZE, whole=True)
     grid: int = _number(32, MIN_SIZE, MAX_SIZE, whole=True)
     width: int = _number(64, 1, 2048, whole=True)
-    transforms: str | list = field(
-        default="rot4",
-        metadata=_rule(
-            f"a list of 3×3 matrices, or one of {', '.join(TRANSFORM_SETS)}",
-            lambda value: isinstance(value, list) or value in TRANSFORM_SETS,
-        ),
+    transforms: str | list = _setting(  # noqa: RUF009 (it makes a field)
+        "rot4",
+        f"a list of 3×3 matrices, or one of {', '.join(TRANSFORM_SETS)}",
+        lambda value: isinstance(value, list) or value in TRANSFORM_SETS,
     )
     form: str | None = _choice(None, FORMS)
     invariant: bool = _switch(True)
@@ -137,9 +135,7 @@ class Recipe(Settings):
     shift: int = _number(0, 0, MAX_SIZE, whole=True)
     cutmix: float = _number(0, 0, 1)
 
-    teacher: str | None = field(
-        default=None, metadata=_rule(f"{TIMM}NAME", lambda value: isinstance(value, str) and value.startswith(TIMM))
-    )
+    teacher: str | None = _setting(None, f"{TIMM}NAME", lambda value: isinstance(value, str) and value.startswith(TIMM))
     teacher_views: int | None = _number(None, 1, whole=True)
 
     compact: bool = _switch(False)
@@ -168,11 +164,8 @@ class DetectorRecipe(Settings):
     """docs/detection.md describes each setting."""
 
     arch: str = _choice("resnet18", tuple(BACKBONES))
-    size: int = field(
-        default=512,
-        metadata=_rule(
-            f"a multiple of 32, from 64 to {MAX_SIZE}", lambda value: type(value) is int and value in DETECTOR_SIZES
-        ),
+    size: int = _setting(
+        512, f"a multiple of 32, from 64 to {MAX_SIZE}", lambda value: type(value) is int and value in DETECTOR_SIZES
     )
     width: int = _number(96, 8, 1024, whole=True)
     hidden: int = _number(256, 8, 4096, whole=True)

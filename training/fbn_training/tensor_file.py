@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,22 +28,6 @@ def write_tensors(path: Path, kind: str, record: Mapping[str, Any], tensors: Map
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The record and the tensors of a file of this `kind`, exactly as they were written."""
-    with _opened(path, kind) as (header, file):
-        # Copies, as the originals are mapped from a file that someone may overwrite.
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if header["sha256"] != digest(header["record"], tensors):
-            raise ValueError("its checksum is wrong")
-        return header["record"], tensors
-
-
-def read_record(path: Path, kind: str) -> dict[str, Any]:
-    """The record alone. It is quick, since the checksum is not checked."""
-    with _opened(path, kind) as (header, _):
-        return dict(header["record"])
-
-
-@contextmanager
-def _opened(path: Path, kind: str) -> Iterator[tuple[dict[str, Any], safetensors.safe_open]]:
     if not path.is_file():
         raise FbnError(f"There is no {kind} at {path}. `fbn-train --data DIR` writes one.")
     try:
@@ -53,7 +36,11 @@ def _opened(path: Path, kind: str) -> Iterator[tuple[dict[str, Any], safetensors
             if header.get("kind") != kind:
                 raise FbnError(f"{path} holds tensors, but it is not a {kind} that fbn-train wrote.")
             check_version(path, kind, header["format"], FORMAT)
-            yield header, file
+            # Copies, as the originals are mapped from a file that someone may overwrite.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if header["sha256"] != digest(header["record"], tensors):
+            raise ValueError("its checksum is wrong")
+        return header["record"], tensors
     except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise FbnError(f"{path} is damaged or is no {kind} ({error}). Copy it again, or retrain.") from error
 

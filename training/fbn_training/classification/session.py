@@ -1,6 +1,6 @@
 """A classifier's tuning session: its last two convolutions, on views of the shots."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from fbn_runtime.data.datasets import has_boxes
 from fbn_runtime.errors import FbnError
 from fbn_runtime.gallery.photos import object_in
 from fbn_runtime.head.base import BaseStatistics
-from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.prototypes import Prototype
 from fbn_training.checkpoint import Checkpoint
 from fbn_training.classification.tail import BATCH, Tail
@@ -55,6 +54,8 @@ class PhotoTask(Task):
 class PhotoSession(Session[PhotoTask]):
     """Fixed views, as `recipe` makes them, of the shots `pixels`, uint8 (N, size, size, 3), of the classes `names`."""
 
+    task_type = PhotoTask
+
     def __init__(
         self, tail: Tail, pixels: np.ndarray, names: Sequence[str], recipe: Recipe, turns: int = TURNS
     ) -> None:
@@ -74,9 +75,6 @@ class PhotoSession(Session[PhotoTask]):
 
     def probes(self) -> np.ndarray:
         return self.tail.embed(self._probes)
-
-    def task(self, calibration: Calibration, known: Mapping[str, Prototype]) -> PhotoTask:
-        return PhotoTask(calibration.whitening, known, self.names, self.tail.device)
 
     def outcome(self, task: PhotoTask, turn: int) -> Outcome:
         return task(self.tail(self._turns[turn % len(self._turns)]).unflatten(0, (-1, 2)))

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch.nn import functional
 
 from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.prototypes import Prototype
-from fbn_runtime.head.whitening import Whitening
 from fbn_training.fusion import Fusion
 from fbn_training.importance import accumulated, importance_of
 from fbn_training.loop.muon import Muon
@@ -40,8 +38,9 @@ class Task:
     shots_first = False
 
     def __init__(
-        self, whitening: Whitening, known: Mapping[str, Prototype], names: Sequence[str], device: torch.device
+        self, calibration: Calibration, known: Mapping[str, Prototype], names: Sequence[str], device: torch.device
     ) -> None:
+        self.calibration, whitening = calibration, calibration.whitening
         self.classes = list(dict.fromkeys([*names, *known] if self.shots_first else [*known, *names]))
         self.labels = torch.tensor([self.classes.index(name) for name in names], device=device)
         self._power, self._centre = whitening.power, torch.tensor(whitening.centre, device=device)
@@ -63,10 +62,11 @@ class Session(ABC, Generic[T]):
 
     names: Sequence[str]
     weights: list[Tensor]
+    task_type: type[T]
 
-    @abstractmethod
     def task(self, calibration: Calibration, known: Mapping[str, Prototype]) -> T:
         """To tell the shots from one another, and from the `known` classes."""
+        return self.task_type(calibration, known, self.names, self.weights[0].device)
 
     @abstractmethod
     def probes(self) -> np.ndarray:
@@ -85,10 +85,8 @@ class Session(ABC, Generic[T]):
             update(error)
 
     def importance(self, task: T) -> list[Tensor]:
-        def loss(turn: int) -> Tensor:
-            return self.outcome(task, turn).losses.mean()
-
-        return importance_of(self.weights, [partial(loss, turn) for turn in range(IMPORTANCE_TURNS)])
+        losses = [lambda turn=turn: self.outcome(task, turn).losses.mean() for turn in range(IMPORTANCE_TURNS)]
+        return importance_of(self.weights, losses)
 
 
 class Compressor:

@@ -1,6 +1,6 @@
 """A detector's tuning session: the two layers that embed a region, on the shots' boxes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,6 @@ from fbn_runtime.data.scenes import Label, Scene
 from fbn_runtime.finders.detector import sheet
 from fbn_runtime.gallery.photos import box_of, cut_out
 from fbn_runtime.head.base import BaseStatistics
-from fbn_runtime.head.calibration import Calibration
 from fbn_runtime.head.fitting import spread
 from fbn_runtime.head.open_set import OBJECTNESS_WEIGHT
 from fbn_runtime.head.prototypes import Prototype
@@ -45,12 +44,38 @@ class Shot(NamedTuple):
     crowds: tuple[Label, ...] = ()
 
 
-class RegionSession(Session["RegionTask"]):
+class RegionTask(Task):
+    """To tell the shots' objects from the known classes, and from all other regions."""
+
+    shots_first = True
+
+    def scores(self, embeddings: Tensor, shots: Tensor, shot_of: Tensor) -> Tensor:
+        """(regions, classes). An object's own shot is left out of its class, or it would be its own best evidence."""
+        queries, means = self.whitened(embeddings), self.whitened(shots).mean(1)
+        sums = self._sums.index_add(0, self.labels, means)
+        rest = functional.normalize(sums[self.labels] - means * self._has_others[:, None], dim=1)
+        scores, own = queries @ functional.normalize(sums, dim=1).T, (queries * rest[shot_of]).sum(1, keepdim=True)
+        return torch.where(shot_of[:, None] < 0, scores, scores.scatter(1, self.labels[shot_of, None], own))
+
+    def __call__(self, scores: Tensor, objectness: Tensor, shot_of: Tensor) -> Outcome:
+        """A last column stands for no object. The error is that of the foreground regions."""
+        even, temperature = self.calibration.threshold(1, 0.5), self.calibration.temperature(1)
+        nothing = even - OBJECTNESS_WEIGHT * objectness
+        log_probs = (temperature * torch.column_stack([scores, nothing])).log_softmax(1)
+        labels, is_object = self.labels[shot_of], shot_of >= 0
+        others = log_probs[:, len(self.labels.unique()) :].logsumexp(1)  # all but the session's classes
+        right = torch.where(is_object, log_probs.gather(1, labels[:, None])[:, 0], others)
+        return Outcome(-right, (log_probs.argmax(1) != labels)[is_object].float().mean().item())
+
+
+class RegionSession(Session[RegionTask]):
     """The regions of some `scenes` and of their mirror images, kept as the tuned layers read them.
 
     Scenes may hold objects that have no label, of base classes too. So a region that is none of the labelled
     objects is never taught to be background: only to be none of this session's classes.
     """
+
+    task_type = RegionTask
 
     def __init__(
         self, detector: Detector, scenes: Sequence[Scene | Shot], seed: int = 0, progress: Progress = quietly
@@ -95,52 +120,18 @@ class RegionSession(Session["RegionTask"]):
         groups = [each.nonzero()[:, 0] for each in (self.shot_of >= 0, self.shot_of < 0)]
         return torch.cat([rows[torch.randperm(len(rows), generator=generator)[:A_STEP]] for rows in groups])
 
-    def outcome(self, task: "RegionTask", turn: int) -> Outcome:
+    def outcome(self, task: RegionTask, turn: int) -> Outcome:
         rows = self.rows(turn)
         embeddings = self.detector.embed(self.regions.take(rows))
         return task(
             task.scores(embeddings, self.shots(), self.shot_of[rows]), self.objectness[rows], self.shot_of[rows]
         )
 
-    def task(self, calibration: Calibration, known: Mapping[str, Prototype]) -> "RegionTask":
-        return RegionTask(calibration, known, self.names, self.objectness.device)
-
     def _enrolled(self, shot: Boxed) -> Activations:
         copy = cut_out(shot)
         pixels, boxes = sheet(copy, box_of(copy) or WHOLE, self.detector.architecture.size)
         _, _, features = self.detector.propose(self.detector.tensor(pixels)[None])
         return self.detector.describe(features, self.detector.tensor(boxes))
-
-
-class RegionTask(Task):
-    """To tell the shots' objects from the known classes, and from all other regions."""
-
-    shots_first = True
-
-    def __init__(
-        self, calibration: Calibration, known: Mapping[str, Prototype], names: Sequence[str], device: torch.device
-    ) -> None:
-        super().__init__(calibration.whitening, known, names, device)
-        self._taught = len(set(names))
-        self._even, self._temperature = calibration.threshold(1, 0.5), calibration.temperature(1)
-
-    def scores(self, embeddings: Tensor, shots: Tensor, shot_of: Tensor) -> Tensor:
-        """(regions, classes). An object's own shot is left out of its class, or it would be its own best evidence."""
-        queries, means = self.whitened(embeddings), self.whitened(shots).mean(1)
-        sums = self._sums.index_add(0, self.labels, means)
-        rest = functional.normalize(sums[self.labels] - means * self._has_others[:, None], dim=1)
-        scores, own = queries @ functional.normalize(sums, dim=1).T, (queries * rest[shot_of]).sum(1, keepdim=True)
-        return torch.where(shot_of[:, None] < 0, scores, scores.scatter(1, self.labels[shot_of, None], own))
-
-    def __call__(self, scores: Tensor, objectness: Tensor, shot_of: Tensor) -> Outcome:
-        """A last column stands for no object. The error is that of the foreground regions."""
-        nothing = self._even - OBJECTNESS_WEIGHT * objectness
-        log_probs = (self._temperature * torch.column_stack([scores, nothing])).log_softmax(1)
-        labels, is_object = self.labels[shot_of], shot_of >= 0
-        right = torch.where(
-            is_object, log_probs.gather(1, labels[:, None])[:, 0], log_probs[:, self._taught :].logsumexp(1)
-        )
-        return Outcome(-right, (log_probs.argmax(1) != labels)[is_object].float().mean().item())
 
 
 def open_session(
