@@ -13,29 +13,16 @@ from fbn_runtime.remedies import extra
 
 T = TypeVar("T")
 
-# Import names of optional dependencies, and the extra that installs each.
+# Each extra, and the import names of the optional dependencies that it installs.
 EXTRAS = {
-    "av": "video",
-    "cuda": "engine",
-    "cv2": "video",
-    "faster_coco_eval": "score",
-    "fastapi": "serve",
-    "ifaddr": "serve",
-    "matplotlib": "plot",
-    "onnx": "engine",
-    "onnxruntime": "cpu",
-    "onnxscript": "train",
-    "pydantic": "serve",
-    "python_multipart": "serve",
-    "safetensors": "train",
-    "segno": "serve",
-    "sklearn": "bench",
-    "starlette": "serve",
-    "timm": "train",
-    "tomli": "train",
-    "torch": "train",
-    "torchvision": "train",
-    "uvicorn": "serve",
+    "bench": ["sklearn"],
+    "cpu": ["onnxruntime"],
+    "engine": ["cuda", "onnx"],
+    "plot": ["matplotlib"],
+    "score": ["faster_coco_eval"],
+    "serve": ["fastapi", "ifaddr", "pydantic", "python_multipart", "segno", "starlette", "uvicorn"],
+    "train": ["onnxscript", "safetensors", "timm", "tomli", "torch", "torchvision"],
+    "video": ["av", "cv2"],
 }
 
 
@@ -101,11 +88,9 @@ class Command(click.Command):
             raise click.ClickException(one_line(message)) from error
         except ModuleNotFoundError as error:
             package = (error.name or "").partition(".")[0]
-            if package not in EXTRAS:
+            if not (name := next((name for name in EXTRAS if package in EXTRAS[name]), None)):
                 raise
-            raise click.ClickException(
-                f"This needs {package}. In the fbn checkout, run: {extra(EXTRAS[package])}"
-            ) from error
+            raise click.ClickException(f"This needs {package}. In the fbn checkout, run: {extra(name)}") from error
 
 
 class Group(click.Group):

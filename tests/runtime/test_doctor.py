@@ -12,7 +12,8 @@ from fbn_runtime.remedies import Machine
 from tests.bundles import BASE
 
 # Python takes None in this table for a package that is not installed.
-BARE = f"import sys; sys.modules.update(dict.fromkeys({[*EXTRAS, 'tensorrt', 'tensorrt_rtx', 'pycuda']}))\n"
+OPTIONAL = [*itertools.chain(*EXTRAS.values()), "tensorrt", "tensorrt_rtx", "pycuda"]
+BARE = f"import sys; sys.modules.update(dict.fromkeys({OPTIONAL}))\n"
 
 
 def on_a_base_install(code):

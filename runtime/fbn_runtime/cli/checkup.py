@@ -57,8 +57,7 @@ def check_install(machine: Machine) -> Iterator[Finding]:
     yield _examine("ONNX Runtime", lambda: load_onnxruntime().__version__, remedy)
     yield from _gpu(machine)
     yield from _video(machine)
-    server = [name for name, its_extra in EXTRAS.items() if its_extra == "serve"]
-    yield _examine("Server", lambda: _packages(server, "`serve`"), extra("serve"))
+    yield _examine("Server", lambda: _packages(EXTRAS["serve"], "`serve`"), extra("serve"))
 
 
 def check_files(model: Path, gallery: Path, backend: str) -> Iterator[Finding]:
