@@ -11,6 +11,7 @@ import pytest
 
 from fbn_benchmarks.field.camera import LoopbackCamera
 from fbn_runtime import FbnError, Prediction, Recognizer
+from fbn_runtime.cli.watch import until_stopped
 from fbn_runtime.live.decoders import Decoded
 from fbn_runtime.live.events import Steadier
 from fbn_runtime.live.frames import Feed, Frame
@@ -108,6 +109,18 @@ def test_a_signal_ends_the_wait_for_a_camera_that_refuses_the_password(edge, how
         watch.notice("password")
         code, output = watch.stop(how)
     assert code == 0 and "hunter2" not in output and "Watched 0 frames" in output
+
+
+def test_a_repeated_signal_does_not_cut_the_closing_short():
+    steps = []
+    with until_stopped():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+            steps.append("went on")
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+            steps.append("closed")
+    assert steps == ["closed"]
 
 
 def test_a_slow_reader_gets_the_newest_frame():

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ from fbn_runtime.live.frames import Feed
 from fbn_runtime.live.sightings import MEGABYTES, Sightings
 from fbn_runtime.live.sources import Source
 from fbn_runtime.live.watcher import Watcher
+
+REPEAT_SECONDS = 3  # longer than a feed takes to close
 
 mode_option = click.option(
     "--camera-mode",
@@ -105,8 +108,17 @@ def print_event(event: Event) -> None:
 @contextmanager
 def until_stopped() -> Iterator[None]:
     """SIGTERM, like Ctrl-C, unwinds the block. That is how a service is meant to end, so neither is a failure."""
+    deaf_until = 0.0
+
+    def interrupt(*_: object) -> None:
+        # `timeout` signals twice. The second would cut the wait for the reader short, and OpenCV then aborts the exit.
+        nonlocal deaf_until
+        if time.monotonic() >= deaf_until:
+            deaf_until = time.monotonic() + REPEAT_SECONDS
+            raise KeyboardInterrupt
+
     # A shell starts a background job with SIGINT ignored, and `kill -INT` would then do nothing.
-    earlier = {kind: signal.signal(kind, signal.default_int_handler) for kind in (signal.SIGINT, signal.SIGTERM)}
+    earlier = {kind: signal.signal(kind, interrupt) for kind in (signal.SIGINT, signal.SIGTERM)}
     try:
         with suppress(KeyboardInterrupt):
             yield
