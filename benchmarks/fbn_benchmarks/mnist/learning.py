@@ -9,7 +9,7 @@ from torch.nn import functional
 from fbn_benchmarks.mnist.digits import Digits, resample
 from fbn_runtime.console import Progress
 from fbn_training.loop.muon import Muon
-from fbn_training.loop.precision import fast_dtype, mixed_precision
+from fbn_training.loop.optimisers import fast_dtype, mixed_precision
 
 CHANNELS, HIDDEN = (32, 64, 128, 256), 128
 BLUR = 0.8  # pixels; it hides the pixel grid, which neither turns nor shrinks with a digit

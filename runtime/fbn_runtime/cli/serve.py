@@ -6,16 +6,8 @@ from pathlib import Path
 
 import click
 
-from fbn_runtime.cli.options import Device, crop_option, device_command, keep_option
-from fbn_runtime.cli.watch import (
-    cap_option,
-    mode_option,
-    prepare_source,
-    print_event,
-    steady_option,
-    unknowns_option,
-    until_stopped,
-)
+from fbn_runtime.cli.options import Device, device_command
+from fbn_runtime.cli.watch import prepare_source, print_event, until_stopped, watch_options
 from fbn_runtime.console import echo
 from fbn_runtime.data.boxes import Box
 from fbn_runtime.live.frames import Feed
@@ -30,12 +22,7 @@ from fbn_runtime.live.watcher import Watcher
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free one.")
 @click.option("--token", envvar="FBN_TOKEN", show_envvar=True, help="Made for you if the address needs one.")
 @click.option("--allow-host", "names", multiple=True, metavar="NAME", help="A further name that the server goes by.")
-@mode_option
-@steady_option
-@unknowns_option
-@cap_option
-@keep_option
-@crop_option
+@watch_options
 def serve(
     device: Device,
     words: tuple[str, ...],

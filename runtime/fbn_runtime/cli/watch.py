@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -55,14 +55,15 @@ cap_option = click.option(
 )
 
 
+def watch_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed([mode_option, steady_option, unknowns_option, cap_option, keep_option, crop_option]):
+        command = option(command)
+    return command
+
+
 @device_command("watch")
 @click.argument("words", nargs=-1, required=True, metavar="SOURCE", envvar="FBN_SOURCE")
-@mode_option
-@steady_option
-@unknowns_option
-@cap_option
-@keep_option
-@crop_option
+@watch_options
 def watch(
     device: Device,
     words: tuple[str, ...],

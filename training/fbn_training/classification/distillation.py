@@ -23,7 +23,7 @@ from fbn_training.data.footage import read_footage
 from fbn_training.data.photos import Photos
 from fbn_training.data.pixels import Pixels
 from fbn_training.distributed import World
-from fbn_training.loop.precision import mixed_precision
+from fbn_training.loop.optimisers import mixed_precision
 from fbn_training.models.pretrained import load_pretrained
 from fbn_training.recipe import TIMM, Recipe
 

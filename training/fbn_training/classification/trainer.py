@@ -17,8 +17,7 @@ from fbn_training.distributed import ONE_PROCESS, World
 from fbn_training.embedder import Embedder
 from fbn_training.loop.implanting import Episodes, first_episodic_epoch, implanting_loss
 from fbn_training.loop.losses import DistillationLoss, Objective
-from fbn_training.loop.optimisers import Optimisers
-from fbn_training.loop.precision import mixed_precision
+from fbn_training.loop.optimisers import Optimisers, mixed_precision
 from fbn_training.loop.trainer import Trainer, mixed_seed, seeded
 from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe

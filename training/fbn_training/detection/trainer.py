@@ -16,8 +16,7 @@ from fbn_training.detection.crops import RandomCrops
 from fbn_training.distributed import ONE_PROCESS, World
 from fbn_training.loop import implanting
 from fbn_training.loop.losses import PrototypeLoss
-from fbn_training.loop.optimisers import Optimisers
-from fbn_training.loop.precision import mixed_precision
+from fbn_training.loop.optimisers import Optimisers, mixed_precision
 from fbn_training.loop.trainer import Trainer, seeded
 from fbn_training.models.detector import Detector, DetectorArchitecture
 from fbn_training.recipe import DetectorRecipe

@@ -1,4 +1,4 @@
-"""The optimisers of one run, on one schedule."""
+"""The optimisers of one run, on one schedule, and the number format that its steps are fastest in."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from fbn_training.loop.muon import Muon
-from fbn_training.loop.precision import fast_dtype
 from fbn_training.recipe import DetectorRecipe, Recipe
 from fbn_training.tensor_file import prefixed, section
 
@@ -58,3 +57,17 @@ class Optimisers:
                     for key, tensor in section(f"{name}.{index}", state).items()
                 }
             optimiser.load_state_dict(saved)
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it. It has float32's range, so gradients need no scaling."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    dtype = fast_dtype(device)
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from fbn_training.loop.losses import Objective
-from fbn_training.loop.precision import mixed_precision
+from fbn_training.loop.optimisers import mixed_precision
 from fbn_training.models.resnet import Architecture
 from fbn_training.recipe import Recipe
 
