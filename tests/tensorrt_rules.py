@@ -20,7 +20,7 @@ OPERATORS = [
     (NUMBERS, "Abs Add Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Pad Range"),
     (NUMBERS, "ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Relu Sub TopK"),
     (ANY, "Concat Expand Flatten Gather GatherElements GatherND Identity Reshape Shape Slice Split Squeeze"),
-    (ANY, "Tile Transpose Unsqueeze Where"),
+    (ANY, "Tile Transpose Trilu Unsqueeze Where"),
     ({TensorProto.BOOL}, "And Not Or"),
     ({TensorProto.INT8}, "DequantizeLinear"),
     (ANY | {TensorProto.UINT8}, "Cast"),

@@ -129,7 +129,7 @@ def test_carried_statistics_do_as_well_as_recomputed_ones_where_stale_ones_fail(
         return unit(np.abs(vectors**POWER @ change) ** (1 / POWER)).astype(np.float32)
 
     def labelled_rightly(base):
-        decisions = Head.from_base(base).decide(tuned(classes(3)).reshape(-1, 24))
+        decisions = Head.from_base(base).decide(tuned(classes(3)).reshape(-1, 24), keep=0.95)
         return np.mean(np.repeat(base.names, 60) == [str(decision.label) for decision in decisions])
 
     stale, recomputed, probes = fitted(classes(0)), fitted(tuned(classes(0))), classes(1, 5).reshape(-1, 24)
