@@ -153,13 +153,14 @@ def test_not_this_is_said_of_photos_the_live_frame_and_sightings(browser, fbn, t
             Watcher(fbn), partial(Feed, Source.parse(camera.url), fbn.bundle.preprocessing), lambda event: None
         )
         with serving(fbn, sightings, lookout) as listener, visit(browser, listener.links()[0]) as page:
-            page.set_input_files("#try input[capture]", files(pngs("weed", 1)))
+            page.set_input_files("#try input[capture]", files(pngs("cod", 1)))
             page.set_input_files("#teach input[multiple]", files(pngs("boot", 2)))
             expect(page.locator("#live-frame")).to_be_visible()
             for section, shots in (("#unknowns", 4), ("#try", 5), ("#teach", 7), ("#live", 8)):
                 press(page.locator(section), "Not this")
                 expect(page.locator(".not-this")).to_contain_text(f"{shots} shots")
             expect(page.locator(".group")).to_have_count(0)
+            expect(page.locator("#try-result strong")).to_have_text("Unknown")
             page.locator(".not-this").click()
             press(page, "Photo 2")
             press(page, "Remove 1 shot")

@@ -7,8 +7,10 @@ from pathlib import Path
 import click
 
 from fbn_runtime.cli.hints import hint, undo_hint
+from fbn_runtime.cli.manage import tally
 from fbn_runtime.cli.options import PATH, Device, device_command, json_option
 from fbn_runtime.console import count, echo, one_line
+from fbn_runtime.data.names import NOT_THIS
 from fbn_runtime.gallery import Gallery
 from fbn_runtime.gallery.backup import restore_backup, write_backup
 
@@ -84,5 +86,6 @@ def restore(device: Device, file: Path) -> None:
 
 
 def _contents(path: Path) -> str:
-    classes = Gallery(path).photos_by_class()
-    return f"{count(sum(map(len, classes.values())), 'shot')} of {count(len(classes), 'class')}"
+    gallery = Gallery(path)
+    shots = {name: len(photos) for name, photos in gallery.photos_by_class().items()}
+    return tally(shots | {NOT_THIS: len(gallery.shots(NOT_THIS))})

@@ -18,6 +18,14 @@ def chosen(name: str | None, unknown: bool) -> str | None:
     return NOT_THIS if unknown else name
 
 
+def tally(shots: dict[str, int]) -> str:
+    """From the number of shots of each class, and of `NOT_THIS`."""
+    named = [number for name, number in shots.items() if name != NOT_THIS]
+    parts = [f"{count(sum(named), 'shot')} of {count(len(named), 'class')}"] if named else []
+    parts += [f"{count(strangers, 'shot')} of {shown(NOT_THIS)}"] if (strangers := shots.get(NOT_THIS)) else []
+    return " and ".join(parts) or "no shots"
+
+
 @device_command("list")
 @click.argument("name", required=False)
 @click.option("--unknown", is_flag=True, help='Show the shots of "Not this".')

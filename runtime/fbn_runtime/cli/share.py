@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from fbn_runtime.cli.hints import undo_hint
+from fbn_runtime.cli.manage import tally
 from fbn_runtime.cli.options import PATH, Device, device_command, json_option
 from fbn_runtime.console import count, echo, progress_bar
 from fbn_runtime.data.names import NOT_THIS, as_label, shown
@@ -19,10 +20,7 @@ from fbn_runtime.packs import import_packs, write_pack
 def pack(device: Device, names: tuple[str, ...], unknown: bool, out: Path) -> None:
     """Write enrolled classes and their shots to a file, for other devices to import."""
     shots = write_pack(device.open_gallery(), out, (*names, NOT_THIS) if unknown else names)
-    strangers = shots.pop(NOT_THIS, 0)
-    parts = [f"{count(sum(shots.values()), 'shot')} of {count(len(shots), 'class')}"] if shots else []
-    parts += [f"{count(strangers, 'shot')} of {shown(NOT_THIS)}"] if strangers else []
-    echo(f"Packed {' and '.join(parts)} into {out}.")
+    echo(f"Packed {tally(shots)} into {out}.")
 
 
 @device_command("import")

@@ -58,8 +58,9 @@ def restore_backup(gallery: Gallery, path: str | os.PathLike[str]) -> Restored:
         if _has_bytes(gallery.path) and _is_sound(gallery):
             return Restored(change=_adopt(gallery, backup))
         gallery.close()
-        with _replacing(gallery.path, backup):
-            aside = _move_aside(gallery.path)
+        target = gallery.path.resolve() if gallery.path.is_symlink() else gallery.path  # a link to a card stays one
+        with _replacing(target, backup):
+            aside = _move_aside(target)
     return Restored(aside=aside, is_copy=True)
 
 

@@ -27,7 +27,7 @@ function showClasses() {
 }
 
 const summary = ({ shots, base, unknown }) =>
-  `${count(shots, "shot")}${base ? ", and the model's own" : unknown ? " of what must get no label" : ""}`;
+  `${count(shots, "shot")}${base ? ", and the model's own" : unknown ? ", no label" : ""}`;
 
 function card(each) {
   return make(
@@ -60,9 +60,10 @@ function open(each) {
     openTab("teach");
   };
 
+  const about = each.unknown ? `${count(each.shots, "shot")} of what must get no label` : summary(each);
   openSheet(
     each.name,
-    make("p.quiet", {}, each.shots ? `${summary(each)}. Tap any that you want to remove.` : "It came with the model."),
+    make("p.quiet", {}, each.shots ? `${about}. Tap any that you want to remove.` : "It came with the model."),
     choices("photos", each.photos, marked, label),
     !each.unknown && renaming(each.name, error),
     error,

@@ -72,7 +72,7 @@ async function tryPhoto(file) {
     ? await scene(file, answer)
     : make("div.tried", {}, picture(file), make("div", {}, make("div.verdict", {}, verdict(answer)), ranking(answer.top)));
   byId("try-result").replaceChildren(result);
-  byId("try-wrong").hidden = Boolean(answer.error);
+  byId("try-wrong").hidden = !answer.label;
   byId("try-not-this").onclick = () => attempt(byId("try"), () => notThis(file).then(() => tryPhoto(file)));
 }
 
