@@ -65,7 +65,7 @@ class Spool:
 @contextmanager
 def spool_for(gallery: Path, *, dry_run: bool) -> Iterator[Spool]:
     """In a nameless file on the gallery's disk, as /tmp may itself be memory. A dry run leaves that disk alone."""
-    folder = None if dry_run else next(parent for parent in gallery.absolute().parents if parent.exists())
+    folder = None if dry_run else next(str(parent) for parent in gallery.absolute().parents if parent.exists())
     try:
         with tempfile.SpooledTemporaryFile(MEMORY_BYTES, dir=folder) as file:
             yield Spool(file, keeps_photos=not dry_run)

@@ -175,7 +175,7 @@ class Enrolment(BaseModel):
 
 class Changed(BaseModel):
     changed: bool
-    change: int | None = Field(None, description="Its number, for undoing, if it changed the gallery.")
+    change: int | None = Field(default=None, description="Its number, for undoing, if it changed the gallery.")
 
 
 class Change(BaseModel):
