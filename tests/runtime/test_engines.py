@@ -160,6 +160,25 @@ def test_a_signal_inside_tensorrts_logger_ends_the_build(kind, message, caplog):
     assert not engines.cache_path(bundle).parent.exists()  # neither an engine, nor a failure to remember
 
 
+def test_a_build_that_a_programs_own_handler_stops_is_no_failure(caplog):
+    caplog.set_level(logging.DEBUG, "fbn")
+    bundle, received = bundle_of(), []
+
+    def interrupt(record):
+        if record.msg.startswith("TensorRT:"):
+            signal.raise_signal(signal.SIGTERM)
+
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    logging.getLogger("fbn").addFilter(interrupt)
+    try:
+        with pytest.raises(InterruptedError):
+            engines.cached_engine(bundle)
+    finally:
+        logging.getLogger("fbn").removeFilter(interrupt)
+        signal.signal(signal.SIGTERM, earlier)
+    assert received and not engines.cache_path(bundle).parent.exists()
+
+
 def test_precision_cannot_be_regained():
     with pytest.raises(FbnError, match="FP16 bundle cannot give an FP32 engine"):
         engines.build_engine(dataclasses.replace(bundle_of(), precision="fp16"), "fp32")

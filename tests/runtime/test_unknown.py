@@ -67,6 +67,24 @@ def test_an_odd_shot_does_not_open_its_class(reference):
     assert kept_after > kept - 0.05 and admitted_after < admitted + 0.12  # the odd shot's own kind is a tenth of them
 
 
+def test_two_like_classes_of_one_shot_leave_an_unlike_third_alone():
+    def kept(classes):
+        return [each.label == "0" for each in head_of(classes).decide(OBJECTS[0, 1:, 0])]
+
+    alone, beside_twins = (
+        kept([OBJECTS[0, :1]]),
+        kept([OBJECTS[0, :1], OBJECTS[1, :1], OBJECTS[1, 1:2], OBJECTS[1, :1]]),
+    )
+    assert sum(beside_twins) >= sum(alone) - 2 > 4
+
+
+def test_a_burst_is_one_shot_for_a_network_of_one_view():
+    burst = unit(OBJECTS[0, :1, :1] + np.random.default_rng(0).normal(0, 0.002, (5, 1, 960))).astype(np.float32)
+    head = head_of([burst])
+    assert head.looks["0"][0].shots == 1
+    assert sum(each.label == "0" for each in head.decide(OBJECTS[0, 1:, 0])) > 4
+
+
 def test_a_rare_second_look_is_recognised():
     head = head_of([np.concatenate([OBJECTS[0], OBJECTS[1, :2]]), OBJECTS[2, :5]])
     assert [look.prototype.photos for look in head.looks["0"]][-1] == 2
@@ -149,6 +167,16 @@ def test_a_not_this_photo_takes_a_label_away_until_it_is_undone(informed, galler
     assert all(each.label is None and each.confidence <= 0.5 for each in fbn.predict(twin))
     fbn.gallery.undo()
     assert fbn.predict(twin) == before
+
+
+def test_removed_base_classes_do_not_loosen_the_stranger_test(informed, gallery):
+    fbn = Recognizer(informed, gallery, "cpu")
+    for name in informed.base_classes:
+        fbn.gallery.remove(name)
+    fbn.enroll("pike", photos("pike", 1))
+    one = fbn.expectation().strangers
+    fbn.enroll_classes({kind: photos(kind, 1) for kind in ("perch", "tench")})
+    assert fbn.expectation().strangers > one
 
 
 def test_a_model_without_a_reference_says_so_and_keeps_less(bundle, informed, tmp_path):

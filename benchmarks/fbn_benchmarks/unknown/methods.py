@@ -84,7 +84,8 @@ class Cosine:
         """A "not this" photo is a neighbour with no name."""
         base = {name: spread(paths, self._embedder.base_photos) for name, paths in trial.base.items()}
         rows: list[tuple[str | None, np.ndarray]] = [(None, self._embedder([image])[0]) for image in trial.negatives]
-        for name, images in (*base.items(), *trial.shots.items()):
+        classes: dict[str, Sequence[ImageSource]] = {**base, **trial.shots}
+        for name, images in classes.items():
             vectors = self._embedder(images)
             rows += [(name, row) for row in (vectors if self._nearest_shot else unit(vectors.mean(0, keepdims=True)))]
         cosines = queries @ np.stack([row for _, row in rows]).T

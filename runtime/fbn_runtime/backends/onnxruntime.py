@@ -4,7 +4,7 @@ import itertools
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -76,17 +76,23 @@ class OnnxRuntimeBackend:
 
     def _embed(self, batch: np.ndarray) -> np.ndarray:
         if self._spare and len(batch) == self.batch and next(self._full_batches) > LONG_JOB:
-            session, pool = self._side_by_side
-            return np.concatenate(list(pool.map(lambda image: _run(session, {"images": image[None]})[0], batch)))
+            # Threads of its own, as a pool that outlived the call would hang a forked child.
+            parts = np.array_split(batch, min(usable_cores(), len(batch)))
+            with suppress(RuntimeError), ThreadPoolExecutor(len(parts)) as pool:  # none starts once Python exits
+                others = pool.map(self._one_by_one, parts[1:])
+                return np.concatenate([self._one_by_one(parts[0]), *others])
         return _run(self._session, {"images": batch})[0]
 
+    def _one_by_one(self, pixels: np.ndarray) -> np.ndarray:
+        return np.concatenate([_run(self._single, {"images": image[None]})[0] for image in pixels])
+
     @cached_property
-    def _side_by_side(self) -> tuple[Any, ThreadPoolExecutor]:
-        """A thread for each image. A small network's layers are too short for threads to share without waiting."""
+    def _single(self) -> Any:
+        """A session of one thread. A small network's layers are too short for threads to share without waiting."""
         assert self._spare
         graph, options = self._spare
         options.intra_op_num_threads = 1
-        return _open_session(graph, options, "cpu"), ThreadPoolExecutor(min(usable_cores(), self.batch))
+        return _open_session(graph, options, "cpu")
 
 
 def load_onnxruntime(device: str = "cpu") -> ModuleType:

@@ -11,7 +11,7 @@ from fbn_runtime.data.names import as_label
 from fbn_runtime.gallery.history import Change
 from fbn_runtime.head.classifier import Head
 from fbn_runtime.head.detections import Candidate
-from fbn_runtime.head.looks import COUNTED, chunks_of, without_near_copies
+from fbn_runtime.head.looks import chunks_of
 from fbn_runtime.head.prototypes import Prototype, Table
 from fbn_runtime.head.whitening import unit
 
@@ -100,12 +100,12 @@ def _notices(vectors: np.ndarray, name: str, head: Head) -> Iterator[str]:
             "This model does not know how unrelated photos score, so its answers lean to unknown. "
             "Export it with --strangers DIR, or use a ready model: fbn-export fast."
         )
-    if (head.space.reference or head.space.base_classes) and head.space.is_far(vectors):
+    if (head.space.reference or head.space.base) and head.space.is_far(vectors):
         yield (
             "These shots are unlike all the photos that the model was fitted on, so only very like photos get their "
             "label. Add more varied shots, or export with --strangers DIR of other things from the same camera."
         )
-    if name not in head.table and len(without_near_copies(vectors[:COUNTED])) == 1:
+    if name not in head.table and len(head.space.unlike(vectors)) == 1:
         yield 'There is only one view of this class. Others, and "not this" photos of look-alikes, make it surer.'
 
 

@@ -103,6 +103,7 @@ class LiveHead:
                 head.put(
                     name, self._space.join([self._base[base] for base in bases.get(name, ())], enrolled.get(name, ()))
                 )
+        head.base_classes = len(bases)
         self._head, self._head_id, self.revision = head, head_id, revision
         return head
 

@@ -51,6 +51,8 @@ def _build(model: "ModelProto", signals: list[int]) -> tuple[bytes, int]:
         config.num_compute_capabilities = 1
         config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
     plan = builder.build_serialized_network(network, config)
+    if signals:  # and no `FbnError`, which would be taken for a fault of the model and remembered
+        raise InterruptedError("The build was stopped.")
     if plan is None:
         raise library.failure("build the engine")
     return bytes(plan), expected

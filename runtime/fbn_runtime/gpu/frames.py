@@ -73,31 +73,39 @@ class FrameResizer:
         self._input = (1, preprocessing.size, preprocessing.size, 3)
         self._recent: deque[_Layout] = deque(maxlen=KEPT_SHAPES)
         self._resizes: dict[_Layout, _Resize] = {}
+        self._checked: set[_Layout] = set()
         self._has_failed = False
         weakref.finalize(self, _release, open_gpu(), self._resizes)
 
     def embed(self, frame: np.ndarray) -> np.ndarray:
         """`uint8` (H, W, 3) to (1, D)."""
         layout = _Layout((frame.shape[0], frame.shape[1]), frame.strides[2] < 0)
-        if layout in self._resizes and not self._has_failed:
-            return self._on_gpu(frame, layout)
-        embedding = self._runner.run(self._preprocessing.pixels(frame)[None])
-        if layout in self._recent and not self._has_failed:
+        if not self._has_failed and (layout in self._checked or layout in self._recent):
             try:
-                if not (error := largest_distance(self._on_gpu(frame, layout), embedding)) <= TOLERANCE["int8"]:
-                    raise FbnError(f"The GPU's resize is wrong by {error:.2g}.")
+                return self._on_gpu(frame, layout) if layout in self._checked else self._check(frame, layout)
             except FbnError as error:
                 self._has_failed = True
                 logging.getLogger("fbn").warning("Frames are resized on the CPU, which is slower: %s", error)
         elif self._preprocessing.is_large(*layout.shape):
             self._recent.append(layout)
+        return self._on_cpu(frame)
+
+    def _check(self, frame: np.ndarray, layout: _Layout) -> np.ndarray:
+        embedding = self._on_gpu(frame, layout)
+        if not (error := largest_distance(embedding, self._on_cpu(frame))) <= TOLERANCE["int8"]:
+            raise FbnError(f"The GPU's resize is wrong by {error:.2g}.")
+        self._checked.add(layout)
         return embedding
+
+    def _on_cpu(self, frame: np.ndarray) -> np.ndarray:
+        return self._runner.run(self._preprocessing.pixels(frame)[None])
 
     def _on_gpu(self, frame: np.ndarray, layout: _Layout) -> np.ndarray:
         def fill(target: int, stream: Any) -> None:
             if layout not in self._resizes:
                 if len(self._resizes) == KEPT_SHAPES:
-                    self._resizes.pop(next(iter(self._resizes))).close()
+                    self._resizes.pop(oldest := next(iter(self._resizes))).close()
+                    self._checked.discard(oldest)
                 self._resizes[layout] = _Resize(self._preprocessing, layout, target, stream)
             self._resizes[layout].queue(frame)
 

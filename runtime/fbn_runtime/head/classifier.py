@@ -28,6 +28,7 @@ from fbn_runtime.head.regions import Regions
 from fbn_runtime.head.whitening import dot_rows, unit
 
 FLOOR_CLASSES = 200  # that are compared with each other, at most
+SAME_LOOK = 0.99  # a cosine that only a look's own photo reaches
 
 
 class Head:
@@ -37,6 +38,7 @@ class Head:
         self.calibration, self.space, self._is_from_shots = calibration, space or Space(), is_from_shots
         self.table = Table(calibration.noise, calibration.width)
         self.looks: dict[str, Sequence[Look]] = {}
+        self.base_classes = 0  # how many of those rest on the model's base photos
         self._negatives = np.empty((2, 0, calibration.width), np.float32)  # whitened, and in `space`
         self._rules: dict[tuple[int, float, bool], Rule] = {}
 
@@ -53,7 +55,7 @@ class Head:
 
     def put(self, name: str, looks: Sequence[Look]) -> None:
         """With no looks, the class is dropped."""
-        vars(self).pop("_floor", None)
+        vars(self).pop("_neighbours", None)
         if looks:
             self.table.put(name, *(look.prototype for look in looks))
             self.looks[name] = looks
@@ -145,8 +147,10 @@ class Head:
         looks, placed = [self._look(row) for row in ranking.indices[:, 0].tolist()], self.space(regions.vectors)
         cosines = np.einsum("nd,nd->n", placed, np.array([look.direction for look in looks]))
         if regions.objectness is None:  # or the calibration was against the background, and knows strangers already
-            pairs = zip(cosines.tolist(), looks, strict=True)
-            margins[0] = [stranger_margin(*pair, self.space.reference, self._classes, self._floor) for pair in pairs]
+            margins[0] = [
+                stranger_margin(cosine, look, self.space.reference, self._classes, self._floor(look))
+                for cosine, look in zip(cosines.tolist(), looks, strict=True)
+            ]
         if self._negatives.size:
             here, there = dot_rows(whitened, self._negatives[0], False), dot_rows(placed, self._negatives[1], False)
             margins[1] = negative_margin((ranking.scores[:, 0] + cosines) / 2, (here.max(1) + there.max(1)) / 2)
@@ -155,15 +159,24 @@ class Head:
     @property
     def _classes(self) -> int:
         """That a stranger could resemble by chance. The base classes are one kind of thing, and count as one."""
-        return max(len(self.looks) - max(self.space.base_classes - 1, 0), 1)
+        return max(len(self.looks) - max(self.base_classes - 1, 0), 1)
 
-    @cached_property
-    def _floor(self) -> float:
-        """Where single shots give no test for look-alikes, the classes stand for each other's: their usual cosine."""
+    def _floor(self, look: Look) -> float:
+        """Where single shots give no test for look-alikes, the classes stand in for each other's.
+
+        This is a class's usual cosine to its nearest other, or this look's own if that is less.
+        """
         if self.calibration.can_reject or len(self.looks) < 2:
             return -1.0
+        directions, usual = self._neighbours
+        cosines = dot_rows(look.direction[None], directions, threads=False)[0]
+        return min(usual, float(cosines[cosines < SAME_LOOK].max(initial=-1)))
+
+    @cached_property
+    def _neighbours(self) -> tuple[np.ndarray, float]:
         directions = np.array(sorted((looks[0].direction for looks in self.looks.values()), key=bytes)[:FLOOR_CLASSES])
-        return float(np.median((directions @ directions.T - 2 * np.eye(len(directions))).max(1)))
+        cosines = directions @ directions.T
+        return directions, float(np.median(np.where(cosines < SAME_LOOK, cosines, -1).max(1)))
 
     def _look(self, row: int) -> Look:
         name = self.table.names[row]

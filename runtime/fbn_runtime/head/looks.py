@@ -19,6 +19,8 @@ FAR, FAR_WHITENED = 1.5, 1.3
 NEAR_COPY = (
     1.5  # squared distance, as a multiple of `_view_variance`; a burst's lie under 1.2, and other photos' over 2
 )
+VIEWS_SHARE = 0.4  # a photo's six views vary by about this share of what a class's photos do
+USUAL_VARIANCE = 0.3  # of a class's photos, for a model with neither views nor base classes to tell
 MIRROR = 8.0  # six views vary so many times more than a photo and its mirror image alone
 VIEW_WEIGHTS = np.array([2, 2, 1, 1, 1, 1], np.float32)  # in a look's direction, as most queries are upright
 CHUNK = 64  # shots that are transformed at once, so that a large class takes little more memory than its vectors
@@ -27,6 +29,7 @@ COUNTED = 20  # shots of a look that are searched for near-copies; no threshold 
 # The radius of a look that is far from all that the model knows, as a multiple of its own spread in 1 − cosine.
 RADIUS_OF_VIEWS = 4.5  # for one or two shots, from the spread of each one's views: it keeps about half
 RADIUS, RADIUS_OF_FEW = 1.35, 3.0  # for n shots, from their spread: the first plus the second / n^1.5 keeps about 85%
+BASE_SHARE = 0.5  # of the way to the base photos, at most: a network that knows only those may lump all else
 LEAST_RADIUS = 0.01  # a network may give all views one vector
 
 
@@ -58,9 +61,11 @@ class Space:
     """Where a query is compared with looks: the reference's space, or without one that of the embeddings."""
 
     def __init__(self, reference: Reference | None = None, base: BaseStatistics | None = None) -> None:
-        self.reference, self._base = reference, base
+        self.reference, self.base = reference, base
+        self._base_means: np.ndarray
         self._base_means, self._base_length = base.unwhitened() if base else (np.empty(0), 0.0)
-        self.base_classes = len(base.names) if base else 0
+        within = 1 - float(np.square(self._base_means).sum(1).mean()) if base else USUAL_VARIANCE
+        self._as_if_views = VIEWS_SHARE * within
 
     def __call__(self, embeddings: np.ndarray) -> np.ndarray:
         return self.reference(embeddings) if self.reference else embeddings
@@ -83,21 +88,25 @@ class Space:
                 looks.append(rows)
         # The base's whitening already allows for the ways that classes of its own kind vary.
         if len(looks) == 1 or (
-            self._base and not any(self._is_far_from_base(vectors[rows[:COUNTED], 0]) for rows in looks)
+            self.base and not any(self._is_far_from_base(vectors[rows[:COUNTED], 0]) for rows in looks)
         ):
             return [vectors]
         return [vectors[rows] for rows in sorted(looks, key=len, reverse=True)]
 
     def look(self, vectors: np.ndarray, whitening: Whitening) -> Look:
         """Of (shots, views, D)."""
-        unlike, chunks = without_near_copies(vectors[:COUNTED]), chunks_of(vectors)
+        unlike, chunks = self.unlike(vectors), chunks_of(vectors)
         direction = unit(VIEW_WEIGHTS[: vectors.shape[1]] @ sum(self(chunk).sum(0) for chunk in chunks))
-        radius = _radius(self(unlike), direction) if self.is_far(vectors) else 0.0
+        radius = self._radius(self(unlike), direction) if self.is_far(vectors) else 0.0
         prototype = Prototype.merge([Prototype.of(whitening(chunk)) for chunk in chunks])
         return Look(prototype, direction, len(unlike), float(np.float32(radius)))
 
+    def unlike(self, vectors: np.ndarray) -> np.ndarray:
+        """Up to `COUNTED` of (shots, views, D), without near-copies."""
+        return without_near_copies(vectors[:COUNTED], self._as_if_views)
+
     def base_looks(self) -> dict[str, Look]:
-        if not (base := self._base):
+        if not (base := self.base):
             return {}
         directions = self.reference.place(self._base_means) if self.reference else unit(self._base_means)
         return {
@@ -108,14 +117,16 @@ class Space:
     def join(self, bases: Sequence[Look], enrolled: Sequence[Look]) -> list[Look]:
         """A class's looks. Each joins the first of its base classes that it is like, weighed by its photos."""
         joined: list[Look] = []
-        for look in (*bases, *enrolled):
-            alike = [self._alike(base.direction, look.direction) for base in joined[: len(bases)]]
+        anchors = 0  # how many of `joined` hold a base class
+        for number, look in enumerate((*bases, *enrolled)):
+            alike = [self._alike(base.direction, look.direction) for base in joined[:anchors]]
             if any(alike):
                 pair = joined[place := alike.index(True)], look
                 direction = unit(np.sum([each.direction * each.prototype.photos for each in pair], 0))
                 joined[place] = Look(Prototype.merge([each.prototype for each in pair]), direction, pair[0].shots)
             else:
                 joined.append(look)
+                anchors += number < len(bases)
         return joined
 
     def is_far(self, vectors: np.ndarray) -> bool:
@@ -123,22 +134,32 @@ class Space:
         upright, reference = vectors[:COUNTED, 0], self.reference
         if reference and not _is_far(compress(upright, reference.power), reference.centre):
             return False
-        if not self._base:
+        if not self.base:
             return True
-        mahalanobis = np.median(np.square(self._base.calibration.whitening.unscaled(upright)).sum(1))
+        mahalanobis = np.median(np.square(self.base.calibration.whitening.unscaled(upright)).sum(1))
         return bool(mahalanobis > FAR_WHITENED * self._base_length**2) or self._is_far_from_base(upright)
 
     def _is_far_from_base(self, shots: np.ndarray) -> bool:
-        assert self._base
-        return _is_far(compress(shots, self._base.calibration.whitening.power), self._base_means.mean(0))
+        assert self.base
+        return _is_far(compress(shots, self.base.calibration.whitening.power), self._base_means.mean(0))
+
+    def _radius(self, placed: np.ndarray, direction: np.ndarray) -> float:
+        """From (shots, views, D). The median shot decides, so that an odd one cannot; of two, neither may."""
+        if len(placed) < 3:
+            radius = RADIUS_OF_VIEWS * _view_variance(placed, self._as_if_views) / 2  # 1 − cosine is half a square
+        else:
+            radius = (RADIUS + RADIUS_OF_FEW / len(placed) ** 1.5) * np.median(1 - (placed @ direction).mean(1))
+        if self.base and not self.reference:
+            radius = min(radius, BASE_SHARE * (1 - unit(self._base_means.mean(0)) @ direction))
+        return max(float(radius), LEAST_RADIUS)
 
     def _alike(self, one: np.ndarray, other: np.ndarray) -> bool:
         return not self.reference or bool(unit(one) @ unit(other) >= np.tanh(ALIKE * self.reference.deviation))
 
 
-def without_near_copies(vectors: np.ndarray) -> np.ndarray:
+def without_near_copies(vectors: np.ndarray, as_if_views: float = VIEWS_SHARE * USUAL_VARIANCE) -> np.ndarray:
     """Of (photos, views, D). Near-copies would pass for proof that the class hardly varies."""
-    limit = NEAR_COPY * _view_variance(vectors)
+    limit = NEAR_COPY * _view_variance(vectors, as_if_views)
     kept = [0]
     for index in range(1, len(vectors)):
         if np.square(vectors[kept] - vectors[index]).sum(-1).mean(-1).min() >= limit:
@@ -155,8 +176,10 @@ def chunks_of(vectors: np.ndarray) -> list[np.ndarray]:
     return np.split(vectors, range(CHUNK, len(vectors), CHUNK))
 
 
-def _view_variance(vectors: np.ndarray) -> float:
+def _view_variance(vectors: np.ndarray, as_if_views: float) -> float:
     """That of a photo's own views in (photos, views, D), or what it would be with all six."""
+    if vectors.shape[1] == 1:
+        return as_if_views
     return float(vectors.var(1).sum(-1).mean()) * (1 if vectors.shape[1] > 2 else MIRROR)
 
 
@@ -166,12 +189,3 @@ def _bisect(points: np.ndarray) -> np.ndarray:
     for _ in range(SPLIT_STEPS):
         side = points @ (unit(points[side].sum(0)) - unit(points[~side].sum(0))) > 0
     return side
-
-
-def _radius(placed: np.ndarray, direction: np.ndarray) -> float:
-    """From (shots, views, D). The median shot decides, so that an odd one cannot; of two, neither may."""
-    if len(placed) < 3:
-        radius = RADIUS_OF_VIEWS * _view_variance(placed) / 2  # 1 − cosine is half a squared distance
-    else:
-        radius = (RADIUS + RADIUS_OF_FEW / len(placed) ** 1.5) * np.median(1 - (placed @ direction).mean(1))
-    return max(float(radius), LEAST_RADIUS)

@@ -81,7 +81,7 @@ class Table:
             self.classes[name] = list(range(len(self.names), len(self.names) + len(prototypes)))
             self.names += [name] * len(prototypes)
         while len(self._rows) < len(self.names):
-            self._owners, self._photos, self._rows = map(_grown, (self._owners, self._photos, self._rows))
+            self._owners, self._photos, self._rows = _grown(self._owners), _grown(self._photos), _grown(self._rows)
         self._owners[self.classes[name]] = next(self._serials)
         for index, prototype in zip(self.classes[name], prototypes, strict=True):
             self._photos[index], self._rows[index] = prototype.photos, prototype.row(self._noise)
