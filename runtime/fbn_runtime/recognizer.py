@@ -185,7 +185,7 @@ class Recognizer:
             if dry_run or not grown:
                 return reports
             what = quoted(grown[0].name) if len(grown) == 1 else f"{len(grown)} classes"
-            change = self.intake.store(spool.drain(), f"enrol {what}")
+            change = self.intake.store(spool.shots(), f"enrol {what}")
         for report in grown:
             report.change = change
         self.calibration()  # saves the looks, so that the next start is quick

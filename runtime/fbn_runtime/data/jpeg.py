@@ -2,7 +2,6 @@
 
 import re
 
-import simplejpeg
 from PIL import Image
 
 from fbn_runtime.errors import ImageError
@@ -22,8 +21,10 @@ def decode(content: bytes, scan: int, size: tuple[int, int], mode: str) -> Image
     `scan` is where the first scan's data begins, and `mode` is Pillow's. A missing end marker is added.
     """
     try:
+        import simplejpeg
+
         height, width, *_ = simplejpeg.decode_jpeg_header(content)
-    except ValueError:  # a header that only Pillow takes
+    except (ImportError, ValueError):  # a checkout that was never installed, or a header that only Pillow takes
         return _without_holes(content, scan)
     is_copied = mode != "CMYK" and size[0] * size[1] <= COPIED_PIXELS
     least = (1, 1) if not is_copied else (0, 0) if size == (width, height) else size

@@ -29,6 +29,7 @@ class _Entry(NamedTuple):
     id: str
     path: str | None
     start: int
+    png_length: int
 
 
 class Spool:
@@ -40,22 +41,21 @@ class Spool:
         self._shape: tuple[int, ...] = ()
 
     def put(self, shot: Shot) -> None:
-        self._entries.append(_Entry(shot.name, shot.photo.id, shot.path, self._file.tell()))
+        png = shot.photo.png if self._keeps_photos else b""
+        self._entries.append(_Entry(shot.name, shot.photo.id, shot.path, self._file.tell(), len(png)))
         self._shape = shot.vectors.shape
-        self._file.write(shot.vectors.astype(np.float32).tobytes() + (shot.photo.png if self._keeps_photos else b""))
+        self._file.write(shot.vectors.astype(np.float32).tobytes() + png)
 
     def vectors(self, name: str) -> np.ndarray:
         """Of one class: (shots, views, D)."""
         starts = [entry.start for entry in self._entries if entry.name == name]
         return np.fromiter(map(self._vectors_at, starts), np.dtype((np.float32, self._shape)), len(starts))
 
-    def drain(self) -> Iterator[Shot]:
-        """Last first, so that the file shrinks as the gallery grows."""
-        while self._entries:
-            name, id, path, start = self._entries.pop()
-            vectors, png = self._vectors_at(start), self._file.read()
-            self._file.truncate(start)
-            yield Shot(name, Photo(id, png), path, vectors)
+    def shots(self) -> Iterator[Shot]:
+        """In the order that they came."""
+        for name, id, path, start, length in self._entries:
+            vectors = self._vectors_at(start)
+            yield Shot(name, Photo(id, self._file.read(length)), path, vectors)
 
     def _vectors_at(self, start: int) -> np.ndarray:
         self._file.seek(start)
