@@ -31,19 +31,19 @@ KINDS = ["barred_orange", "spotted_blue", "spotted_yellow"]
 EPOCH = """
 import sys, numpy, safetensors.torch, torch
 from fbn_training.classification import trainer
-from fbn_training.loop import optimisers, precision
+from fbn_training.loop import optimisers
 from fbn_training.recipe import Recipe
 
 def epoch(world):
-    real = precision.fast_dtype
-    optimisers.fast_dtype = precision.fast_dtype = lambda device: torch.float32
+    real = optimisers.fast_dtype
+    optimisers.fast_dtype = lambda device: torch.float32
     pixels = numpy.random.default_rng(0).integers(0, 256, (24, 8, 8, 3), numpy.uint8)
     recipe = Recipe(size=8, width=8, epochs=2, batch_size=8)
     run = trainer.ClassifierTrainer(recipe, pixels, numpy.arange(24) % 3, torch.device("cpu"), world)
     run.model.eval()
     for batch in run.batches():
         run.step(batch)
-    optimisers.fast_dtype = precision.fast_dtype = real
+    optimisers.fast_dtype = real
     return {name: weight.detach().contiguous() for name, weight in run.embedder.named_parameters()}
 
 if __name__ == "__main__":
