@@ -90,7 +90,7 @@ class _Rewrite(Draft):
         parts = {"weights": integers, "steps": steps, "zero_point": np.array(0, np.int8), "bias": bias}
         names = [self.add_constant(f"{last.output[0]}/{name}", value) for name, value in parts.items()]
         source, output = product.input[0], last.output[0]
-        if self._writers[source].op_type != "Gelu":
+        if source not in self._writers or self._writers[source].op_type != "Gelu":
             _overwrite(last, "DynamicQuantizeMatMul", [source, *names])
             return
         # After GELU a few tokens are far louder than the rest, so each is scaled to its own peak, and back.
