@@ -113,12 +113,13 @@ def test_auto_is_timed_and_serves_threads_and_frames(caplog):
     backend = open_tensorrt(bundle)
     with ThreadPoolExecutor(4) as pool:
         assert relative_error(np.concatenate(list(pool.map(backend.embed, pixels[:, None]))), expected) < 1e-2
-    for shape in ((1080, 1920), (500, 37)):
+    # A small frame gets the CPU's own pixels. The GPU's may be one level off, as OpenCV interpolates in fixed point.
+    for shape, limit in (((37, 23), 1e-5), ((1080, 1920), TOLERANCE["fp16"]), ((500, 37), TOLERANCE["fp16"])):
         frames = np.random.default_rng(0).integers(256, size=(4, *shape, 3), dtype=np.uint8)
         frames[:, ::2, ::2] = frames[:, :1, :1]  # or all would shrink to the same grey
         for frame in (*frames, *frames[..., ::-1]):
             on_cpu = backend.embed(bundle.preprocessing.pixels(frame)[None])
-            assert relative_error(backend.embed_frame(frame), on_cpu) < TOLERANCE["fp16"]
+            assert relative_error(backend.embed_frame(frame), on_cpu) < limit
     assert len(backend._frames._resizes) == 4 and "resized on the CPU" not in caplog.text
 
 
